@@ -1,0 +1,92 @@
+"""A dataset holds its labels in memory and leaves its pixels on disk."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import SupportsIndex
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt8
+
+from yolojax.data.images import UnreadableImageError, read_image, read_image_size
+from yolojax.data.resizing import boxes_to_network, height_and_width
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Record:
+    """What a dataset's files say about one image."""
+
+    path: Path
+    image_id: int | str
+    boxes: Float[np.ndarray, "n 4"]
+    labels: Int[np.ndarray, " n"]
+    crowd: Bool[np.ndarray, " n"]
+    difficult: Bool[np.ndarray, " n"]
+    # Boxes may stay fractions of the image, so that opening a dataset need not open its images.
+    in_fractions: bool = False
+
+    def pixel_boxes(self, height: int, width: int) -> Float[np.ndarray, "n 4"]:
+        scale = (width, height, width, height) if self.in_fractions else 1
+        return (self.boxes * scale).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """An RGB image and its boxes, as x1, y1, x2, y2 in its own pixels."""
+
+    image: UInt8[np.ndarray, "height width 3"]
+    path: Path
+    image_id: int | str  # COCO's own id; in other formats, the file's name without its suffix
+    boxes: Float[np.ndarray, "n 4"]
+    labels: Int[np.ndarray, " n"]
+    crowd: Bool[np.ndarray, " n"]  # COCO's `iscrowd`: one box around many objects
+    difficult: Bool[
+        np.ndarray, " n"
+    ]  # VOC's flag: finding the object earns nothing, missing it costs nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Labelled images. `dataset[i]` reads one from disk, or raises `UnreadableImageError`."""
+
+    names: tuple[str, ...]
+    records: Sequence[Record] = field(repr=False)
+    category_ids: tuple[int | str, ...] | None = None  # COCO's own id for each class
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: SupportsIndex) -> Example:
+        record = self.records[index.__index__()]
+        image = read_image(record.path)
+        boxes = record.pixel_boxes(*image.shape[:2])
+        return Example(
+            image, record.path, record.image_id, boxes, record.labels, record.crowd, record.difficult
+        )
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    def subset(self, indices: Iterable[SupportsIndex]) -> "Dataset":
+        """The images at `indices`, in that order."""
+        return replace(self, records=[self.records[index.__index__()] for index in indices])
+
+    def box_sizes(
+        self, size: int | Sequence[int] | None = None, resize: str = "letterbox"
+    ) -> Float[np.ndarray, "boxes 2"]:
+        """The width and height of every box but the crowds, reading only the images' headers.
+
+        They are in image pixels or, given a network's `size`, in network pixels.
+        """
+        sizes = [np.zeros((0, 2), np.float32)]
+        for record in self.records:
+            try:
+                image_size = read_image_size(record.path)
+            except UnreadableImageError:
+                continue  # training leaves it out too, and names it
+            boxes = record.pixel_boxes(*image_size)[~record.crowd]
+            if size is not None:
+                img_info = np.array([*height_and_width(size), *image_size], np.float32)
+                boxes = boxes_to_network(boxes, img_info, resize)
+            sizes.append(boxes[:, 2:] - boxes[:, :2])
+        return np.concatenate(sizes)

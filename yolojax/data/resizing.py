@@ -1,0 +1,116 @@
+"""Putting an image into the network's input, exactly where the detection operator looks for it.
+
+The operator maps boxes back through a centred letterbox whose size it does not round, so the image is
+placed to a fraction of a pixel. Pixel `i` covers `i` to `i + 1`, and boxes are x1, y1, x2, y2.
+
+This file also runs on boards, so it needs nothing but NumPy and OpenCV.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, UInt8
+
+BORDER_GREY = 128
+MAX_NETWORK_SIDE = 8192
+
+
+def letterbox(
+    image: np.ndarray, size: int | Sequence[int], resize: str = "letterbox"
+) -> tuple[UInt8[np.ndarray, "height width 3"], Float[np.ndarray, "4"]]:
+    """Fit an RGB uint8 image into `size`, (height, width), between grey borders, or "stretch" it.
+
+    Returns the pixels and `img_info`: network height, network width, image height, image width.
+    """
+    if not isinstance(image, np.ndarray) or image.dtype != np.uint8:
+        came = image.dtype if isinstance(image, np.ndarray) else type(image).__name__
+        raise ValueError(f"image must be a NumPy array of uint8, 0 to 255, but it is {came}.")
+    if image.ndim != 3 or image.shape[2] != 3:
+        raise ValueError(f"image must have the shape (height, width, 3), but it has {image.shape}.")
+    if image.size == 0:
+        raise ValueError(f"image is empty: its shape is {image.shape}.")
+    size = height_and_width(size)
+    img_info = np.array([*size, *image.shape[:2]], np.float32)
+    return place(image, image_region(img_info, resize), size), img_info
+
+
+def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
+    """A network's size as a pair; one number means a square."""
+    sides = [size, size] if np.ndim(size) == 0 else np.asarray(size).tolist()
+    if len(sides) != 2 or not all(
+        isinstance(s, (int, np.integer)) and 0 < s <= MAX_NETWORK_SIDE for s in sides
+    ):
+        raise ValueError(f"size must be (height, width) or one integer, 1 to {MAX_NETWORK_SIDE}, not {size}.")
+    return int(sides[0]), int(sides[1])
+
+
+def image_region(img_info: Float[np.ndarray, "4"], resize: str = "letterbox") -> Float[np.ndarray, "4"]:
+    """The box that the whole image fills, in network pixels."""
+    if resize not in ("letterbox", "stretch"):
+        raise ValueError(f'resize must be "letterbox" or "stretch", not {resize!r}.')
+    network, image = img_info.astype(np.float64).reshape(2, 2)[:, ::-1]
+    extent = network if resize == "stretch" else image * (network / image).min()
+    return np.concatenate([network - extent, network + extent]) / 2
+
+
+def boxes_to_network(
+    boxes: Float[np.ndarray, "n 4"], img_info: Float[np.ndarray, "4"], resize: str = "letterbox"
+) -> Float[np.ndarray, "n 4"]:
+    """Where `letterbox` puts boxes that are given in image pixels."""
+    return place_boxes(boxes, image_region(img_info, resize), (int(img_info[2]), int(img_info[3])))
+
+
+def place_boxes(
+    boxes: Float[np.ndarray, "n 4"], region: Float[np.ndarray, "4"], image_size: tuple[int, int]
+) -> Float[np.ndarray, "n 4"]:
+    """Where `place` puts the boxes of an image of `image_size`, (height, width)."""
+    scale = (region[2:] - region[:2]) / image_size[::-1]
+    return (boxes * np.tile(scale, 2) + np.tile(region[:2], 2)).astype(np.float32)
+
+
+def place(
+    image: UInt8[np.ndarray, "rows columns 3"], region: Float[np.ndarray, "4"], size: tuple[int, int]
+) -> UInt8[np.ndarray, "height width 3"]:
+    """A grey canvas of `size` on which `image` fills the box `region`, which may reach past the edges."""
+    canvas = np.full((*size, 3), BORDER_GREY, np.uint8)
+    start, end = region.reshape(2, 2).clip(0, size[::-1])
+    if (end <= start).any():
+        return canvas
+    first, last = np.floor(start).astype(int), np.ceil(end).astype(int)
+    window = canvas[first[1] : last[1], first[0] : last[0]]
+    window[:] = _resample(image, region[:2] - first, region[2:] - region[:2], last - first)
+
+    # A row or column that the image only partly covers keeps its share of grey.
+    (left, top), (right, bottom) = start - first, last - end
+    for edge, grey in (window[:, 0], left), (window[0], top), (window[:, -1], right), (window[-1], bottom):
+        if grey > 0:
+            edge[:] = np.rint(edge * (1 - grey) + BORDER_GREY * grey)
+    return canvas
+
+
+def _resample(
+    image: np.ndarray, corner: Float[np.ndarray, "2"], extent: Float[np.ndarray, "2"], output: np.ndarray
+) -> np.ndarray:
+    """`output` pixels on which the image starts at `corner` and spans `extent`; each is an (x, y) pair."""
+    # Bilinear sampling reads two pixels an axis and would skip the rest of a larger step. So the image is
+    # averaged down to twice the resolution that is wanted, and then over each pair of neighbours.
+    original = np.array(image.shape[1::-1])
+    reduced = np.rint(2 * extent).astype(int).clip(1, original)
+    if (reduced < original).any():
+        image = cv2.resize(image, reduced.tolist(), interpolation=cv2.INTER_AREA)
+    step = reduced / extent
+    taps = np.where(step > 1.5, 2, 1)
+    if (taps > 1).any():
+        image = cv2.blur(image, taps.tolist(), borderType=cv2.BORDER_REPLICATE)
+
+    # OpenCV counts from the centre of pixel 0, and its mean of two pixels lies half a pixel early.
+    origin = (0.5 - corner) * step - 0.5 + (taps - 1) / 2
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    matrix = np.column_stack([np.diag(step), origin])
+    return cv2.warpAffine(image, matrix, output.tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
