@@ -3,13 +3,20 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
 from yolojax.data.images import UnreadableImageError, read_image, read_image_size
 from yolojax.data.resizing import boxes_to_network, height_and_width
+
+
+class LabelledBox(NamedTuple):
+    corners: tuple[float, float, float, float]
+    label: int
+    crowd: bool = False
+    difficult: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -24,6 +31,20 @@ class Record:
     difficult: Bool[np.ndarray, " n"]
     # Boxes may stay fractions of the image, so that opening a dataset need not open its images.
     in_fractions: bool = False
+
+    @classmethod
+    def of(
+        cls, path: Path, image_id: int | str, boxes: Sequence[LabelledBox], in_fractions: bool = False
+    ) -> "Record":
+        return cls(
+            path,
+            image_id,
+            boxes=np.array([box.corners for box in boxes], np.float64).reshape(-1, 4),
+            labels=np.array([box.label for box in boxes], np.int32),
+            crowd=np.array([box.crowd for box in boxes], bool),
+            difficult=np.array([box.difficult for box in boxes], bool),
+            in_fractions=in_fractions,
+        )
 
     def pixel_boxes(self, height: int, width: int) -> Float[np.ndarray, "n 4"]:
         scale = (width, height, width, height) if self.in_fractions else 1

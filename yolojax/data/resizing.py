@@ -42,12 +42,10 @@ def letterbox(
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     """A network's size as a pair; one number means a square."""
-    sides = [size, size] if np.ndim(size) == 0 else np.asarray(size).tolist()
-    if len(sides) != 2 or not all(
-        isinstance(s, (int, np.integer)) and 0 < s <= MAX_NETWORK_SIDE for s in sides
-    ):
+    sides = np.ravel([size, size] if np.ndim(size) == 0 else size).tolist()
+    if len(sides) != 2 or not all(isinstance(s, int) and 0 < s <= MAX_NETWORK_SIDE for s in sides):
         raise ValueError(f"size must be (height, width) or one integer, 1 to {MAX_NETWORK_SIDE}, not {size}.")
-    return int(sides[0]), int(sides[1])
+    return sides[0], sides[1]
 
 
 def image_region(img_info: Float[np.ndarray, "4"], resize: str = "letterbox") -> Float[np.ndarray, "4"]:

@@ -1,0 +1,137 @@
+"""Training batches, each a pure function of the seed and its step, so that a run can resume anywhere."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+
+from yolojax.data.augmentation import Augmentation, augment
+from yolojax.data.dataset import Dataset, Example
+from yolojax.data.images import UnreadableImageError
+from yolojax.data.resizing import height_and_width
+
+BOX_SLOTS_MULTIPLE = 8
+PREFETCHED_BATCHES = 4
+
+
+class Batch(NamedTuple):
+    """Boxes are x1, y1, x2, y2 in network pixels. A label of -1 marks padding."""
+
+    images: UInt8[np.ndarray, "batch height width 3"]
+    boxes: Float[np.ndarray, "batch slots 4"]
+    labels: Int[np.ndarray, "batch slots"]
+
+
+def steps_per_epoch(images: int, batch_size: int) -> int:
+    """How many batches show every image once. The last is filled up from the start of the epoch."""
+    if batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+    return math.ceil(images / batch_size)
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingBatches:
+    """What `training_batches` returns. Iterating prepares the next batches in the background."""
+
+    dataset: Dataset
+    size: tuple[int, int]
+    resize: str
+    augmentation: Augmentation
+    seed: int
+    batch_size: int
+    box_slots: int
+    steps: range
+    rows: range  # the part of each batch that this process loads
+    threads: int
+    left_out: dict[Path, str] = field(default_factory=dict)  # the unreadable images met so far, and why
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Batch]:
+        import grain  # takes a second, which only training should pay
+
+        options = grain.ReadOptions(self.threads, prefetch_buffer_size=max(PREFETCHED_BATCHES, self.threads))
+        batches = grain.MapDataset.source(self.steps).map(self.batch_at).to_iter_dataset(options)
+        with closing(iter(batches)) as prefetched:
+            yield from prefetched
+
+    def batch_at(self, step: int) -> Batch:
+        """The batch of any step, counted from the start of the run."""
+        epoch, step_in_epoch = divmod(step, steps_per_epoch(len(self.dataset), self.batch_size))
+        order = self._rng(epoch).permutation(len(self.dataset))
+        batch = Batch(
+            images=np.empty((len(self.rows), *self.size, 3), np.uint8),
+            boxes=np.zeros((len(self.rows), self.box_slots, 4), np.float32),
+            labels=np.full((len(self.rows), self.box_slots), -1, np.int32),
+        )
+        for i, row in enumerate(self.rows):
+            position = step_in_epoch * self.batch_size + row
+            example = self._first_readable(order, position)
+            rng = self._rng(epoch, position)
+            batch.images[i], boxes, labels = augment(example, self.size, self.resize, self.augmentation, rng)
+            batch.boxes[i, : len(boxes)] = boxes
+            batch.labels[i, : len(labels)] = labels
+        return batch
+
+    def _rng(self, *key: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+
+    def _first_readable(self, order: Int[np.ndarray, " images"], position: int) -> Example:
+        """The epoch's next image stands in for an unreadable one, so no other row or batch moves."""
+        for ahead in range(len(order)):
+            index = order[(position + ahead) % len(order)]
+            try:
+                return self.dataset[index]
+            except UnreadableImageError as error:
+                self.left_out[self.dataset.records[index].path] = str(error)
+        raise ValueError(f"None of the {len(order)} images can be read. {min(self.left_out.values())}")
+
+
+def training_batches(
+    dataset: Dataset,
+    size: int | Sequence[int],
+    *,
+    batch_size: int,
+    epochs: int,
+    seed: int,
+    resize: str = "letterbox",
+    start_step: int = 0,
+    augmentation: Augmentation = Augmentation(),  # noqa: B008 (it is frozen)
+    shard: tuple[int, int] = (0, 1),
+    threads: int = 1,
+) -> TrainingBatches:
+    """Shuffled, augmented batches of one shape, from `start_step` to the end of the last epoch.
+
+    With `shard=(index, count)`, each of `count` processes gets its own rows of the same batches.
+    """
+    if len(dataset) == 0:
+        raise ValueError("The dataset has no images to train on.")
+    for name, value in {"epochs": epochs, "seed": seed, "start_step": start_step}.items():
+        if value < 0:
+            raise ValueError(f"{name} must not be negative, but it is {value}.")
+    steps = range(start_step, epochs * steps_per_epoch(len(dataset), batch_size))
+
+    process, processes = shard
+    if not 0 <= process < processes or batch_size % processes:
+        raise ValueError(f"shard must be (index, count), where count divides {batch_size=}, not {shard}.")
+    share = batch_size // processes
+
+    most_boxes = max(1, max(len(record.labels) for record in dataset.records))
+    return TrainingBatches(
+        dataset=dataset,
+        size=height_and_width(size),
+        resize=resize,
+        augmentation=augmentation,
+        seed=seed,
+        batch_size=batch_size,
+        box_slots=math.ceil(most_boxes / BOX_SLOTS_MULTIPLE) * BOX_SLOTS_MULTIPLE,
+        steps=steps,
+        rows=range(process * share, (process + 1) * share),
+        threads=threads,
+    )
