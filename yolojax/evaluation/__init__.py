@@ -1,0 +1,15 @@
+"""COCO's mean average precision, for a detector or for any function from images to detections."""
+
+from yolojax.evaluation.running import EVAL_THRESHOLD, detect_at, evaluate, evaluate_many
+from yolojax.evaluation.scoring import ClassScore, Curve, Evaluation, Scorer
+
+__all__ = [
+    "EVAL_THRESHOLD",
+    "ClassScore",
+    "Curve",
+    "Evaluation",
+    "Scorer",
+    "detect_at",
+    "evaluate",
+    "evaluate_many",
+]

@@ -1,0 +1,96 @@
+"""Running detectors over a dataset."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from yolojax.data import Dataset, Example, UnreadableImageError, load_dataset
+from yolojax.evaluation.protocols import DetectFunction, DetectorLike
+from yolojax.evaluation.scoring import Evaluation, Scorer
+
+# Low enough to reach nearly all the recall, and high enough that the device's caps seldom bite.
+EVAL_THRESHOLD = 0.005
+
+
+def evaluate(
+    detector: DetectorLike,
+    dataset: Dataset | str | os.PathLike[str],
+    *,
+    split: str = "val",
+    threshold: float | None = EVAL_THRESHOLD,
+    batch_size: int = 8,
+    progress: Callable[[int], object] | None = None,
+) -> Evaluation:
+    """COCO's metrics for a detector on a `Dataset`, or on `split` of the dataset at a path.
+
+    `threshold` is both the objectness and the score threshold; `None` keeps the detector's own.
+    `progress` is called with the number of images that were just finished.
+    """
+    pipelines = {"detector": detect_at(detector, threshold)}
+    results = evaluate_many(
+        pipelines, detector.names, dataset, split=split, batch_size=batch_size, progress=progress
+    )
+    return results["detector"]
+
+
+def detect_at(detector: DetectorLike, threshold: float | None) -> DetectFunction:
+    """`detector.detect` with both thresholds at `threshold`, or at the detector's own for `None`."""
+    if threshold is None:
+        return detector.detect
+    spec = detector.spec.replace(obj_threshold=threshold, score_threshold=threshold)
+    return partial(detector.detect, spec=spec)
+
+
+def evaluate_many(
+    pipelines: Mapping[str, DetectFunction],
+    names: Sequence[str],
+    dataset: Dataset | str | os.PathLike[str],
+    *,
+    split: str = "val",
+    batch_size: int = 8,
+    progress: Callable[[int], object] | None = None,
+) -> dict[str, Evaluation]:
+    """`evaluate` for several functions from images to detections of the classes `names`.
+
+    Each image is decoded once, for all of them.
+    """
+    if batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+    if not isinstance(dataset, Dataset):
+        dataset = load_dataset(dataset, split)
+    scorers = {label: Scorer(names, dataset) for label in pipelines}
+    batch_size = min(batch_size, len(dataset))
+    report = progress or (lambda images: None)
+
+    left_out: dict[Path, str] = {}
+    for examples in _batches_read_ahead(_readable(dataset, left_out), batch_size):
+        images = [example.image for example in examples]
+        images += images[-1:] * (batch_size - len(images))  # a shorter last batch would compile again
+        for label, detect in pipelines.items():
+            scorers[label].add(examples, detect(images))
+        report(len(examples))
+    if left_out:
+        report(len(left_out))
+        if len(left_out) == len(dataset):
+            raise ValueError(f"None of the {len(dataset)} images can be read. {min(left_out.values())}")
+    return {label: scorer.result(left_out) for label, scorer in scorers.items()}
+
+
+def _readable(dataset: Dataset, left_out: dict[Path, str]) -> Iterator[Example]:
+    for index, record in enumerate(dataset.records):
+        try:
+            yield dataset[index]
+        except UnreadableImageError as error:
+            left_out[record.path] = str(error)
+
+
+def _batches_read_ahead(examples: Iterator[Example], batch_size: int) -> Iterator[list[Example]]:
+    """A thread decodes the next batch while the caller works on this one."""
+    with ThreadPoolExecutor(max_workers=1) as reader:
+        upcoming = reader.submit(list, islice(examples, batch_size))
+        while batch := upcoming.result():
+            upcoming = reader.submit(list, islice(examples, batch_size))
+            yield batch
