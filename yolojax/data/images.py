@@ -43,8 +43,11 @@ def find_images(folder: str | os.PathLike[str]) -> list[Path]:
     """The image files in and below a folder, sorted. Hidden ones, like macOS's `._a.jpg`, are skipped."""
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
         here = Path(parent)
+        if here.is_symlink() and here.resolve() in map(Path.resolve, here.parents):
+            folders.clear()  # a link to a folder above it would be followed for ever
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         found += [here / name for name in sorted(files) if not name.startswith(".")]
     return [path for path in found if path.suffix.lower() in IMAGE_SUFFIXES]
 

@@ -105,7 +105,8 @@ def _resample(
     step = reduced / extent
     taps = np.where(step > 1.5, 2, 1)
     if (taps > 1).any():
-        image = cv2.blur(image, taps.tolist(), borderType=cv2.BORDER_REPLICATE)
+        mean = np.full(taps[::-1], 1 / taps.prod())  # `cv2.blur` over two pixels is a level too bright
+        image = cv2.filter2D(image, -1, mean, borderType=cv2.BORDER_REPLICATE)
 
     # OpenCV counts from the centre of pixel 0, and its mean of two pixels lies half a pixel early.
     origin = (0.5 - corner) * step - 0.5 + (taps - 1) / 2

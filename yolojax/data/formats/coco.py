@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from yolojax.data.dataset import Dataset, LabelledBox, Record
-from yolojax.data.formats.files import MAX_LIST_MEGABYTES, coordinate, read_text
+from yolojax.data.formats.files import MAX_LIST_MEGABYTES, class_name, coordinate, read_text
 
 Entry = TypeVar("Entry")
 _IMAGES_TRIED = 100  # to find their folder, even if some are missing
@@ -20,7 +20,7 @@ class CocoJson:
 
     def read(self, split: str) -> Dataset:
         content = self._content()
-        categories = self._entries(content, "categories", lambda entry: (_id(entry), str(entry["name"])))
+        categories = self._entries(content, "categories", _category)
         categories.sort(key=lambda category: _numeric_order(category[0]))
         images = self._entries(content, "images", lambda entry: (_id(entry), str(entry["file_name"])))
         labels, places = self._positions(categories, "categories"), self._positions(images, "images")
@@ -93,6 +93,11 @@ def _id(entry: dict[str, Any], key: str = "id") -> int | str:
     if not isinstance(value, int | str):
         raise ValueError(f"`{key}` must be a whole number or a string, not {value!r:.40}")
     return value
+
+
+def _category(entry: dict[str, Any]) -> tuple[int | str, str]:
+    name = "" if entry["name"] is None else class_name(str(entry["name"]))
+    return _id(entry), name or str(_id(entry))
 
 
 def _numeric_order(category_id: int | str) -> tuple[int, str]:

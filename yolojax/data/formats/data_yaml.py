@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from yolojax.data.dataset import Dataset, Record
-from yolojax.data.formats.files import MAX_CLASSES, read_list, read_text
+from yolojax.data.formats.files import MAX_CLASSES, class_name, read_list, read_text
 from yolojax.data.formats.label_text import read_labels
 from yolojax.data.images import find_images
 
@@ -61,7 +61,7 @@ class DataYaml:
             raise ValueError(f"{self.path} has {len(names):,} names, over the limit of {MAX_CLASSES:,}.")
         if count is not None and int(count) != len(names):
             raise ValueError(f"{self.path}: `nc` is {count}, but `names` has {len(names)} classes.")
-        return tuple(names)
+        return tuple(class_name(name) or str(number) for number, name in enumerate(names))
 
     def _images(self, entry: object, split: str) -> list[Path]:
         """The images that one entry of a split stands for: a folder, a `.txt` of paths or a single image."""
@@ -98,12 +98,13 @@ class DataYaml:
 
 def _read_mapping(path: Path) -> dict[str, Any]:
     """The file's keys that have a value. Scalars stay text, so a class may be called "no" or "007"."""
+    text = read_text(path, MAX_YAML_MEGABYTES)
     try:
-        keys = yaml.load(read_text(path, MAX_YAML_MEGABYTES), yaml.BaseLoader)
+        keys = yaml.load(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path}{line}: this is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:  # the last two: bad escapes
         raise ValueError(f"{path}: this is not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(keys, dict):
         raise ValueError(f"{path} must hold keys such as `train`, `val` and `names`.")

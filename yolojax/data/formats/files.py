@@ -1,5 +1,6 @@
 """Reading label files, within limits that no real dataset comes near."""
 
+import math
 from pathlib import Path
 
 MAX_CLASSES = 100_000
@@ -29,12 +30,19 @@ def read_list(path: Path) -> list[str]:
     return list(dict.fromkeys(filter(None, lines)))
 
 
+def class_name(text: str) -> str:
+    """A name with plain single spaces, so that ones that look the same match."""
+    return " ".join(text.split())
+
+
 def coordinate(value: object, what: str) -> float:
     """A number of pixels, from JSON or XML."""
     try:
         number = float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"{what} must be a number, not {value!r:.40}") from None
-    if not abs(number) <= MAX_COORDINATE:
+        number = math.nan
+    if math.isnan(number):
+        raise ValueError(f"{what} must be a number, not {value!r:.40}")
+    if abs(number) > MAX_COORDINATE:
         raise ValueError(f"{what} is {number}, beyond the limit of {MAX_COORDINATE:,} pixels")
     return number

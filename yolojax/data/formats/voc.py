@@ -5,7 +5,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from yolojax.data.dataset import Dataset, LabelledBox, Record
-from yolojax.data.formats.files import MAX_MEGABYTES, check_size, coordinate, read_list
+from yolojax.data.formats.files import MAX_MEGABYTES, check_size, class_name, coordinate, read_list
 from yolojax.data.images import find_images
 
 
@@ -80,7 +80,7 @@ def _read_objects(path: Path) -> list[_Object]:
 
 
 def _read_object(element: ElementTree.Element) -> _Object:
-    name, box = element.findtext("{*}name", "").strip(), element.find("{*}bndbox")
+    name, box = class_name(element.findtext("{*}name", "")), element.find("{*}bndbox")
     if not name or box is None:
         raise ValueError("it needs a <name> and a <bndbox>")
     x1, y1, x2, y2 = (
