@@ -1,0 +1,32 @@
+"""Train a YOLO detector with exactly the pre- and post-processing that it will run with on Ascend chips."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Names load on first use, so that the operators never wait for Flax, nor `--help` for JAX.
+_PACKAGES = {
+    "ops": (
+        *("AippConfig", "DecodeSpec", "Detections", "aipp", "postprocess", "unpack_boxes", "yolo"),
+        "yolo_v3_detection_output",
+    ),
+    "data": ("letterbox", "load_dataset", "read_image"),
+    "evaluation": ("evaluate",),
+}
+_PACKAGE_OF = {name: package for package, names in _PACKAGES.items() for name in names}
+__all__ = sorted(_PACKAGE_OF)
+
+if TYPE_CHECKING:
+    from yolojax.data import *  # noqa: F403
+    from yolojax.evaluation import *  # noqa: F403
+    from yolojax.ops import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PACKAGE_OF:
+        raise AttributeError(f"module 'yolojax' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"yolojax.{_PACKAGE_OF[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

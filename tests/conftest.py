@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+from jaxtyping import install_import_hook
+
+jax.config.update("jax_num_cpu_devices", 4)
+install_import_hook("yolojax", "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50
+)
+hypothesis.settings.load_profile("seeded")
+
+SHARED_DATA = Path(os.environ.get("YOLOJAX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"needs the real weights, photographs and vectors in {SHARED_DATA}")
+    return SHARED_DATA

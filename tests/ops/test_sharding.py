@@ -1,0 +1,83 @@
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import yolojax as yj
+from tests.helpers import ANCHORS, as_channels, assert_close, random_heads, through_vendor_operators
+
+SPEC = yj.DecodeSpec(ANCHORS, classes=3, post_nms_topn=32)
+CONFIG = yj.AippConfig(
+    aipp_mode="static", input_format="YUV420SP_U8", padding=True, top_padding_size=2
+).with_colour("jpeg")
+HEADS, IMG_INFO = random_heads(0, batch=(8,))
+FRAMES = np.random.default_rng(0).integers(0, 256, (8, 12, 8, 1), np.uint8)
+
+MESHES = {
+    "Mesh": lambda: Mesh(np.array(jax.devices()), ("batch",)),
+    "make_mesh": lambda: jax.make_mesh((4,), ("batch",)),
+}
+
+
+def postprocess(heads, img_info):
+    return yj.postprocess(heads, img_info, SPEC)
+
+
+OPERATORS = {
+    "aipp": (lambda frames: yj.aipp(frames, CONFIG), (FRAMES,)),
+    "yolo": (lambda x: yj.yolo(x, boxes=2, classes=3), (as_channels(HEADS[1]),)),
+    "detection_output": (
+        functools.partial(through_vendor_operators, spec=SPEC, out_box_dim=2),
+        (HEADS, IMG_INFO),
+    ),
+    "postprocess": (postprocess, (HEADS, IMG_INFO)),
+    "unsharded img_info": (lambda heads: postprocess(heads, IMG_INFO), (HEADS,)),
+    "vmap": (jax.vmap(postprocess), (HEADS, IMG_INFO)),
+    "grad": (jax.grad(lambda *args: jnp.sum(postprocess(*args).boxes)), (HEADS, IMG_INFO)),
+}
+
+
+@functools.cache
+def on_one_device(operator):
+    function, args = OPERATORS[operator]
+    return jax.jit(function)(*args)
+
+
+def assert_stays_sharded(function, args, batch, expected):
+    compiled = jax.jit(function).lower(*args).compile()
+    for collective in ("all-gather", "all-to-all", "all-reduce", "collective-permute"):
+        assert collective not in compiled.as_text()
+    results = compiled(*args)
+    assert all(array.sharding.is_equivalent_to(batch, array.ndim) for array in jax.tree.leaves(results))
+    assert_close(results, expected)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_a_sharded_batch_stays_sharded(operator, mesh):
+    function, args = OPERATORS[operator]
+    expected, batch = on_one_device(operator), NamedSharding(MESHES[mesh](), P("batch"))
+    # JAX itself needs the mesh set to differentiate a sum over an explicit axis.
+    with jax.set_mesh(batch.mesh) if operator == "grad" else contextlib.nullcontext():
+        assert_stays_sharded(function, jax.device_put(args, batch), batch, expected)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_an_eager_call_stays_sharded(mesh):
+    batch = NamedSharding(MESHES[mesh](), P("batch"))
+    found = postprocess(jax.device_put(HEADS, batch), IMG_INFO)
+    assert found.boxes.sharding.is_equivalent_to(batch, 3)
+    assert_close(found, on_one_device("postprocess"))
+
+
+def test_postprocess_runs_inside_the_users_own_shard_map():
+    batch = NamedSharding(MESHES["make_mesh"](), P("batch"))
+    function = jax.shard_map(postprocess, mesh=batch.mesh, in_specs=P("batch"), out_specs=P("batch"))
+    assert_stays_sharded(
+        function, jax.device_put((HEADS, IMG_INFO), batch), batch, on_one_device("postprocess")
+    )

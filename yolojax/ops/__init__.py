@@ -1,0 +1,20 @@
+"""The operators and their two descriptions: arrays in, arrays out."""
+
+from yolojax.ops.aipp_config import AippConfig
+from yolojax.ops.detection_output import unpack_boxes, yolo_v3_detection_output
+from yolojax.ops.detections import Detections
+from yolojax.ops.fused import postprocess
+from yolojax.ops.planes import yolo
+from yolojax.ops.preprocess import aipp
+from yolojax.ops.spec import DecodeSpec
+
+__all__ = [
+    "AippConfig",
+    "DecodeSpec",
+    "Detections",
+    "aipp",
+    "postprocess",
+    "unpack_boxes",
+    "yolo",
+    "yolo_v3_detection_output",
+]

@@ -1,0 +1,92 @@
+"""Joins the engine's two stages: selection, which has no gradient, and a plain gather that has one."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32
+
+
+from yolojax.ops.batching import mapped, over_batch
+from yolojax.ops.boxes import Frame, decode, to_pixels
+from yolojax.ops.detections import Detections
+from yolojax.ops.heads import Head, cell_at
+from yolojax.ops.platforms import by_platform
+from yolojax.ops.rounding import with_gradient_of
+from yolojax.ops.schedules import Parallel, Serial
+from yolojax.ops.selection import Selection, select
+from yolojax.ops.spec import DecodeSpec
+
+
+def find_boxes(heads: Sequence[Head], img_info: Any, spec: DecodeSpec, batch: tuple[int, ...]) -> Detections:
+    """The boxes of heads whose leading axes are `batch`."""
+    return _find(tuple(heads), *for_each_image(img_info, spec, batch))
+
+
+def for_each_image(
+    img_info: Any, spec: DecodeSpec, batch: tuple[int, ...]
+) -> tuple[Float32[Array, "*n 4"], DecodeSpec]:
+    """`img_info` and the thresholds as float32, checked and broadcast to the batch."""
+    img_info = jnp.asarray(img_info, jnp.float32)
+    if img_info.shape not in ((*batch, 4), (4,)):
+        raise ValueError(
+            f"img_info has shape {img_info.shape}, but the heads need {(*batch, 4)}: "
+            "network height, network width, image height and image width for each image."
+        )
+    for name in spec.leaves:
+        if (shape := jnp.shape(getattr(spec, name))) not in ((), batch):
+            raise ValueError(f"{name} has shape {shape}, but must be a scalar or have the batch's, {batch}.")
+    thresholds = jax.tree.map(lambda value: jnp.broadcast_to(jnp.asarray(value, jnp.float32), batch), spec)
+    return jnp.broadcast_to(img_info, (*batch, 4)), thresholds
+
+
+def _select(heads: tuple[Head, ...], img_info: Float32[Array, "*n 4"], spec: DecodeSpec) -> Selection:
+    on_this_platform = functools.partial(
+        by_platform,
+        cpu=functools.partial(select, schedule=Serial),
+        accelerator=functools.partial(select, schedule=Parallel),
+    )
+    return over_batch(on_this_platform, img_info.ndim - 1)(*lax.stop_gradient((heads, img_info, spec)))
+
+
+@jax.custom_jvp
+def _find(heads: tuple[Head, ...], img_info: Float32[Array, "*n 4"], spec: DecodeSpec) -> Detections:
+    # Selection has decoded the boxes that it kept, so only a gradient pays for the gather.
+    return _select(heads, img_info, spec).found
+
+
+@_find.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    found, cells = _select(*primals)
+
+    def gather(heads: Any, img_info: Array, spec: DecodeSpec) -> Detections:
+        return mapped(_gather, img_info.ndim - 1)(heads, img_info, spec, found, cells)
+
+    return jax.jvp(gather, primals, tangents)
+
+
+def _gather(
+    heads: Sequence[Head], img_info: Float32[Array, "4"], spec: DecodeSpec, found: Detections, cells: Array
+) -> Detections:
+    """One image's `found` again, as a differentiable function of its heads."""
+    frame = Frame.of(img_info, spec.resize)
+
+    def slot(scan_index: Int32[Array, ""], label: Int32[Array, ""], valid: Bool[Array, ""]) -> Any:
+        box_and_score = jnp.zeros(5, jnp.float32)
+        for number, head in enumerate(heads):
+            is_mine = valid & (scan_index >= 0) & (scan_index < head.cells)
+            cell = cell_at(jnp.where(is_mine, scan_index, 0), head.grid)
+            fields = head.read((), cell, label, used=is_mine)
+            box = to_pixels(decode(fields.offsets, cell, head.grid, frame, spec, number), img_info)
+            score = fields.objectness * (fields.classes[0] if spec.nms == "per_class" else 1)
+            box_and_score = jnp.where(is_mine, jnp.stack([*box, score]), box_and_score)
+            scan_index -= head.cells
+        return box_and_score[:4], box_and_score[4]
+
+    boxes, scores = jax.vmap(slot)(cells, found.labels, found.valid)
+    return found._replace(
+        boxes=with_gradient_of(found.boxes, boxes), scores=with_gradient_of(found.scores, scores)
+    )

@@ -1,0 +1,35 @@
+"""What differs between XLA's back ends. Only speed depends on this file, never a result."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+Result = TypeVar("Result")
+
+
+def by_platform(*args: Any, cpu: Callable[..., Result], accelerator: Callable[..., Result]) -> Result:
+    """Calls the form for the processor that the program is compiled for."""
+    if jax.default_backend() == "cpu":
+        return cpu(*args)  # there is no accelerator: spare the tracing of its form
+    return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+
+
+def as_one_kernel(function: Callable[[], Result]) -> Result:
+    """Has XLA's CPU back end compile `function`, loops and all, to one native function.
+
+    Its runtime otherwise steps through a loop one operation at a time. The mark is the one that XLA
+    puts on small loops itself. `function` may hold no sort, scatter, dot or custom call.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+
+    def kernel(operands: list[jax.Array]) -> Any:
+        # XLA aborts if it can prove an operand of a marked call unused, so each one is read.
+        touched = [operand.ravel()[0] for operand in operands]
+        return jax.core.eval_jaxpr(traced.jaxpr, operands), touched
+
+    marked = set_xla_metadata(jax.jit(kernel)(traced.consts), xla_cpu_small_call="true", inlineable="false")
+    results, _ = lax.optimization_barrier(marked)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

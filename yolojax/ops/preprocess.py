@@ -1,0 +1,129 @@
+"""The Aipp operator."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Shaped
+
+from yolojax.ops import checks
+from yolojax.ops.aipp_config import AippConfig
+from yolojax.ops.aipp_keys import BYTES_A_PIXEL, GREY, NV12, XRGB
+from yolojax.ops.batching import mapped
+from yolojax.ops.pixel_arithmetic import Conversion, Normalisation, transform
+
+
+def aipp(
+    images: Any, config: AippConfig, dtype: Any = jnp.float16, layout: Any = "NCHW", params: Any = None
+) -> Array:
+    """Swaps, crops, converts colour, normalises and pads, bit for bit as the Ascend 950's kernel does.
+
+    Args:
+        images: uint8, with any leading axes: (H, W, 3) for RGB, (H, W, 4) for XRGB, (H·3/2, W, 1) for
+            NV12 and (H, W, 1) for grey. Float pixels are rounded to those, and take the gradient of
+            the unrounded formula.
+        dtype: float16; uint8, which is not normalised; or float32, which is the float16 values
+            widened. Train with float32: gradients underflow in float16.
+        layout: "NCHW" or "NHWC".
+    """
+    if not isinstance(config, AippConfig):
+        raise ValueError(f"config is a {type(config).__name__}, but must be an AippConfig.")
+    checks.array_of("images", images, "uint8", "float32", "float16", "bfloat16", "float64")
+    checks.one_of("dtype", np.dtype(dtype).name, ("float16", "uint8", "float32"))
+    checks.one_of("layout", layout, ("NCHW", "NHWC"))
+    if config.aipp_mode == "dynamic":
+        raise ValueError("config is dynamic, so aipp needs params.")
+    return _static(images, config, np.dtype(dtype), layout)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "layout"))
+def _static(images: Array, config: AippConfig, dtype: np.dtype, layout: str) -> Array:
+    config = fitted_to(images.shape, config, dtype)
+    return mapped(lambda image: _one_image(image, config, dtype, layout), images.ndim - 3)(images)
+
+
+def fitted_to(shape: tuple[int, ...], config: AippConfig, dtype: np.dtype) -> AippConfig:
+    """`config` with the source size of images of `shape`, which it must be able to take."""
+    is_nv12, depth = config.input_format == NV12, BYTES_A_PIXEL[config.input_format]
+    if len(shape) < 3 or shape[-1] != depth or 0 in shape[-3:] or (is_nv12 and shape[-3] % 3):
+        rows = "H·3/2" if is_nv12 else "H"
+        raise ValueError(
+            f"images has shape {shape}, but {config.input_format} needs (..., {rows}, W, {depth})."
+        )
+    height, width = shape[-3] * 2 // 3 if is_nv12 else shape[-3], shape[-2]
+    if config.src_image_size_h not in (0, height) or config.src_image_size_w not in (0, width):
+        raise ValueError(
+            f"images are {height} high and {width} wide, but src_image_size_h is "
+            f"{config.src_image_size_h} and src_image_size_w is {config.src_image_size_w}."
+        )
+    if config.crop and not (config.crop_size_h and config.crop_size_w):
+        raise ValueError(
+            "crop is on with a crop_size_h or crop_size_w of 0. That means the model's input size, "
+            "which aipp does not know: give both."
+        )
+    if dtype == np.uint8 and config.padding and not 0 <= config.padding_value <= 255:
+        raise ValueError(f"padding_value is {config.padding_value}, but uint8 output needs 0 to 255.")
+    return config.replace(src_image_size_h=height, src_image_size_w=width)
+
+
+def _one_image(
+    image: Shaped[Array, "rows w depth"], config: AippConfig, dtype: np.dtype, layout: str
+) -> Array:
+    channel_axis = 0 if layout == "NCHW" else 2
+
+    def by_channel(values: Array) -> Array:
+        return jnp.expand_dims(values, [axis for axis in range(3) if axis != channel_axis])
+
+    order = stored_order(config.input_format, config.rbuv_swap_switch)
+    planes = [
+        jnp.expand_dims(_cropped(plane, config), channel_axis) for plane in _stored_planes(image, config)
+    ]
+    conversion = normalisation = None
+    if config.csc_switch:
+        # A swap moves the matrix's columns, so the input biases stay with the stored bytes.
+        columns = [by_channel(config.matrix[:, column]) for column in order]
+        if config.input_format == NV12:
+            conversion = Conversion(columns, list(config.input_bias), 0.0)
+        else:
+            conversion = Conversion(columns, [0.0] * 3, by_channel(config.output_bias))
+    else:
+        planes = [jnp.concatenate([planes[channel] for channel in order], channel_axis)]
+    if dtype != np.uint8:
+        normalisation = Normalisation(
+            *map(by_channel, (config.mean_chn, config.min_chn, config.var_reci_chn))
+        )
+    features = transform(planes, conversion, normalisation, dtype)
+
+    top, bottom, left, right = config.borders
+    borders = [(top, bottom), (left, right)]
+    borders.insert(channel_axis, (0, 0))
+    fill = np.float32(config.padding_value if config.padding else 0).astype(
+        np.uint8 if dtype == np.uint8 else np.float16
+    )
+    return jnp.pad(features, borders, constant_values=fill.astype(dtype))
+
+
+def stored_order(input_format: str, swapped: bool) -> tuple[int, int, int]:
+    """Which stored channel each channel comes from. A swap is its own inverse."""
+    if not swapped or input_format == GREY:
+        return 0, 1, 2
+    return (0, 2, 1) if input_format == NV12 else (2, 1, 0)
+
+
+def _stored_planes(image: Shaped[Array, "rows w depth"], config: AippConfig) -> list[Shaped[Array, "h w"]]:
+    if config.input_format == GREY:
+        return [image[..., 0], *[jnp.zeros_like(image[..., 0])] * 2]
+    if config.input_format == NV12:
+        luma, chroma = jnp.split(image[..., 0], [config.src_image_size_h])
+        return [luma, *(chroma[:, first::2].repeat(2, axis=1).repeat(2, axis=0) for first in range(2))]
+    first = int(config.input_format == XRGB and config.ax_swap_switch)
+    return [image[..., first + channel] for channel in range(3)]
+
+
+def _cropped(plane: Shaped[Array, "h w"], config: AippConfig) -> Shaped[Array, "rows columns"]:
+    if not config.crop:
+        return plane
+    top, left = config.load_start_pos_h, config.load_start_pos_w
+    return plane[top : top + config.crop_size_h, left : left + config.crop_size_w]
