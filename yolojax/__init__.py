@@ -9,8 +9,10 @@ _PACKAGES = {
         *("AippConfig", "DecodeSpec", "Detections", "aipp", "postprocess", "unpack_boxes", "yolo"),
         "yolo_v3_detection_output",
     ),
-    "data": ("letterbox", "load_dataset", "read_image"),
+    "data": ("letterbox", "load_dataset", "read_image", "training_batches"),
+    "models": ("ConvBlock", "Detector", "YoloHead", "build", "load", "save"),
     "evaluation": ("evaluate",),
+    "training": ("TrainingSettings", "train", "yolo_loss"),
 }
 _PACKAGE_OF = {name: package for package, names in _PACKAGES.items() for name in names}
 __all__ = sorted(_PACKAGE_OF)
@@ -18,7 +20,9 @@ __all__ = sorted(_PACKAGE_OF)
 if TYPE_CHECKING:
     from yolojax.data import *  # noqa: F403
     from yolojax.evaluation import *  # noqa: F403
+    from yolojax.models import *  # noqa: F403
     from yolojax.ops import *  # noqa: F403
+    from yolojax.training import *  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:

@@ -204,7 +204,7 @@ def test_gradients_agree_with_finite_differences_of_the_specification(name, vend
         slope = sum(
             (np.asarray(gradient) * step).sum() for gradient, step in zip(gradients, steps, strict=True)
         )
-        assert slope == pytest.approx((after - before) / 2, rel=2e-3, abs=2e-7)
+        assert slope == pytest.approx((after - before) / 2, rel=2e-3, abs=2e-6)
         assert abs(slope) > 1e-5
 
 

@@ -2,6 +2,7 @@
 
 from yolojax.data.augmentation import NO_AUGMENTATION, Augmentation
 from yolojax.data.batches import Batch, TrainingBatches, steps_per_epoch, training_batches
+from yolojax.data.camera import Camera
 from yolojax.data.dataset import Dataset, Example
 from yolojax.data.formats import dataset_splits, load_dataset
 from yolojax.data.images import UnreadableImageError, find_images, read_image
@@ -12,6 +13,7 @@ __all__ = [
     "NO_AUGMENTATION",
     "Augmentation",
     "Batch",
+    "Camera",
     "Dataset",
     "Example",
     "TrainingBatches",

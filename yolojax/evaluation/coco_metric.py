@@ -46,7 +46,8 @@ def coco_precision(
         )
 
     truth, found = as_coco([_truth(image) for image in images]), as_coco([_found(image) for image in images])
-    evaluator = COCOeval_faster(truth, found, "bbox", ranges={})  # no split into small, medium and large
+    evaluator = COCOeval_faster(truth, found, "bbox")
+    evaluator.params.areaRng, evaluator.params.areaRngLbl = [[0, 1e10]], ["all"]  # no split by size
     evaluator.params.iouThrs, evaluator.params.recThrs = IOU_THRESHOLDS, RECALLS
     evaluator.params.maxDets = [MAX_DETECTIONS]
     evaluator.evaluate()

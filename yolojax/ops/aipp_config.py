@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from yolojax.ops import checks
-from yolojax.ops.aipp_keys import ARRAYS, GREY, KEYS, NV12, SIDES, UNUSED_KEYS, XRGB
+from yolojax.ops.aipp_keys import ARRAYS, GREY, KEYS, NV12, RGB, SIDES, UNUSED_KEYS, XRGB
 from yolojax.ops.aipp_text import format_block, parse_blocks, unknown_key
 from yolojax.ops.colour import RGB_TO_GREY, standard_named
 from yolojax.ops.frozen import Frozen
@@ -49,6 +49,13 @@ class AippConfig(Frozen):
         arrays = {name: _array(name, keys, values) for name in ARRAYS}
         self._freeze({name: value for name, value in values.items() if name not in _PLACE_OF} | arrays)
         self._check_together()
+
+    @classmethod
+    def rgb(cls, size: Any) -> "AippConfig":
+        """RGB images of `size`, (height, width) or one number, scaled to 0..1."""
+        height, width = (size, size) if np.ndim(size) == 0 else size
+        sizes = {"src_image_size_h": height, "src_image_size_w": width}
+        return cls(aipp_mode="static", input_format=RGB, var_reci_chn=[1 / 255] * 3, **sizes)
 
     @classmethod
     def from_text(cls, text: str, related_input_rank: int | None = None) -> "AippConfig":

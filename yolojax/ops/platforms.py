@@ -9,10 +9,19 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 Result = TypeVar("Result")
 
+# `with plain_forms(True):` traces the textbook form of each layer, for tools that read the program.
+plain_forms = jax.make_user_context(default_value=False)
+
+
+def targets_cpu() -> bool:
+    return jax.default_backend() == "cpu" and not plain_forms.value
+
 
 def by_platform(*args: Any, cpu: Callable[..., Result], accelerator: Callable[..., Result]) -> Result:
     """Calls the form for the processor that the program is compiled for."""
-    if jax.default_backend() == "cpu":
+    if plain_forms.value:
+        return accelerator(*args)
+    if targets_cpu():
         return cpu(*args)  # there is no accelerator: spare the tracing of its form
     return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
 

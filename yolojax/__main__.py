@@ -1,0 +1,3 @@
+from yolojax.cli import main
+
+main()

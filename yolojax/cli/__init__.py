@@ -1,0 +1,49 @@
+"""The `yolojax` command: arguments, progress, tables and pictures.
+
+Each command imports JAX and the rest when it runs, so that `--help` is instant.
+"""
+
+import importlib.metadata
+import sys
+from typing import Annotated
+
+import typer
+
+from yolojax.cli import demo, detect, evaluate, train
+from yolojax.cli.terminal import complain
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    help="Train a YOLO detector with exactly the pre- and post-processing that it will run with on Ascend chips.",
+)
+app.command("demo")(demo.command)
+app.command("detect")(detect.command)
+app.command("eval")(evaluate.command)
+app.command("train")(train.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"yolojax {importlib.metadata.version('yolojax')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        app(args, prog_name="yolojax")
+    except (ValueError, OSError, FloatingPointError) as error:  # the package's ways to name a user's mistake
+        is_system = isinstance(error, OSError) and error.filename
+        complain(f"{error.filename}: {error.strerror}." if is_system else str(error))  # type: ignore[union-attr]
+        sys.exit(1)

@@ -1,0 +1,45 @@
+"""`yolojax demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from yolojax.cli import detect, evaluate, options, train
+from yolojax.cli.terminal import say
+
+SIZE = 128
+IMAGES_DRAWN = 6
+
+
+def command(
+    out: Annotated[Path | None, typer.Option(help="Where everything goes.", show_default="runs/demo")] = None,
+    epochs: Annotated[int, typer.Option(help="Passes over the generated images.")] = 12,
+) -> None:
+    """The whole journey on generated images, with no download: train, score and draw.
+
+    Example: `yolojax demo --out runs/demo`
+    """
+    from yolojax.data import write_shapes
+    from yolojax.evaluation import EVAL_THRESHOLD
+    from yolojax.files import holds_work
+    from yolojax.models import build, load
+    from yolojax.training import TrainingSettings, load_splits
+
+    out, settings = out or options.fresh_folder("demo"), TrainingSettings(epochs=epochs)
+    if holds_work(out):
+        raise FileExistsError(f"{out} is not empty. Choose another folder.")
+
+    say(f"1. Generating images of shapes in {out / 'shapes'}", "bold")
+    splits = load_splits(write_shapes(out / "shapes", size=SIZE))
+
+    say("2. Training the small model from nothing", "bold")
+    train.run(build("small", splits.train.names, SIZE), splits, out / "model", settings)
+    detector = load(out / "model")
+
+    say("3. Scoring it through the chip's pre- and post-processing", "bold")
+    evaluate.score(detector, splits.val, EVAL_THRESHOLD)
+
+    say(f"4. Drawing its boxes in {out / 'drawn'}", "bold")
+    paths = [record.path for record in splits.val.records[:IMAGES_DRAWN]]
+    detect.detect_and_draw(detector, {path: out / "drawn" / path.name for path in paths})

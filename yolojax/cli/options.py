@@ -1,0 +1,70 @@
+"""Arguments that several commands share, and opening what they name."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from yolojax.cli.terminal import warn
+from yolojax.files import holds_work, write_atomically
+
+if TYPE_CHECKING:
+    from yolojax.models import Detector
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A saved folder, Darknet .weights or .cfg, or a built-in name such as small."
+    ),
+]
+Data = Annotated[
+    Path, typer.Argument(metavar="DATA", help="A data.yaml, a Pascal VOC folder or a COCO JSON file.")
+]
+Split = Annotated[str, typer.Option(help="Which split of DATA.")]
+Threshold = Annotated[
+    float | None,
+    typer.Option(help="Both the objectness and the score threshold.", show_default="the model's own"),
+]
+Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results here.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that are already in --out.")]
+
+
+def open_model(model: str, threshold: float | None = None) -> Any:
+    from yolojax.models.loading import is_untrained, load
+
+    detector: Detector = load(model)
+    if is_untrained(model):
+        warn(f"{model} is untrained: its weights are random.")
+    if threshold is not None:
+        detector.spec = detector.spec.at_threshold(threshold)
+    return detector
+
+
+def claim_folder(folder: Path, overwrite: bool) -> None:
+    if holds_work(folder) and not overwrite:
+        raise FileExistsError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
+
+
+def fresh_folder(stem: str) -> Path:
+    """runs/stem, or runs/stem-2 and so on: a default never meets earlier work."""
+    number, folder = 1, Path("runs", stem)
+    while holds_work(folder):
+        number += 1
+        folder = Path("runs", f"{stem}-{number}")
+    return folder
+
+
+def check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
+    """Before the work is done: no result file is a folder, or one of the command's own inputs."""
+    for path in filter(None, outputs):
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder, but must name a file.")
+        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+            raise FileExistsError(f"{path} is an input of this command. Write the results elsewhere.")
+
+
+def write_json(path: Path | None, content: Any) -> None:
+    if path is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(content, indent=1).encode())

@@ -1,0 +1,184 @@
+"""`Detector`: a backbone, its heads, and the two descriptions of what happens around them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Float32
+
+from yolojax import ops
+from yolojax.data import Camera
+from yolojax.models.backbone import Backbone
+from yolojax.models.cameras import camera_for, likeliest_standard
+from yolojax.models.head import YoloHead
+from yolojax.models.inference import detect_images
+from yolojax.models.layers import ConvBlock
+from yolojax.ops import AippConfig, DecodeSpec, Detections
+from yolojax.ops.platforms import targets_cpu
+
+Logits = list[Float[Array, "n _h _w _b fields"]]
+
+
+class Description(nnx.Variable):
+    """Data that is not trained. As a static attribute, it would compile again at every change."""
+
+
+class Detector(nnx.Module):
+    """A YOLO detector around any backbone.
+
+    Args:
+        backbone: a module that takes NHWC features and returns one NHWC map for each head, in any order.
+        aipp: the pre-processing, which also gives the network's size, such as `AippConfig.rgb(320)`.
+        names: of the classes; numbers by default.
+        rngs: for the heads; `None` if their weights are about to be loaded.
+
+    Attributes:
+        spec, aipp, names: as given. They may be set.
+        colour_standard: how the camera codes colour, where `aipp` takes YUV frames.
+    """
+
+    def __init__(
+        self,
+        backbone: nnx.Module,
+        spec: DecodeSpec,
+        aipp: AippConfig,
+        names: Sequence[str] | None = None,
+        *,
+        rngs: nnx.Rngs | None,
+    ) -> None:
+        self.backbone = backbone
+        self.descriptions = nnx.Dict(spec=Description(spec), aipp=Description(_checked_aipp(aipp)))
+        self.colour_standard = likeliest_standard(aipp)
+        self.class_names = _checked_names(names, spec.classes)
+        channels = backbone.channels if isinstance(backbone, Backbone) else self._traced_channels()
+        if len(channels) != len(spec.anchors):
+            raise ValueError(
+                f"The backbone returns {len(channels)} feature maps, but spec.anchors has {len(spec.anchors)} heads."
+            )
+        self.heads = _new_heads(channels, spec, rngs)
+
+    @property
+    def spec(self) -> DecodeSpec:
+        return self.descriptions["spec"].get_value()
+
+    @spec.setter
+    def spec(self, spec: DecodeSpec) -> None:
+        built = [head.boxes for head in self.heads], self.heads[0].classes
+        if (wanted := ([len(anchors) for anchors in spec.anchors], spec.classes)) != built:
+            raise ValueError(
+                f"spec has {wanted[0]} anchors and {wanted[1]} classes, but the heads have {built[0]} and "
+                f"{built[1]}. `renew_heads` changes the classes."
+            )
+        self.descriptions["spec"] = Description(spec)
+
+    @property
+    def aipp(self) -> AippConfig:
+        return self.descriptions["aipp"].get_value()
+
+    @aipp.setter
+    def aipp(self, config: AippConfig) -> None:
+        if (config.input_format, config.csc_switch) != (self.aipp.input_format, self.aipp.csc_switch):
+            self.colour_standard = likeliest_standard(config)
+        self.descriptions["aipp"] = Description(_checked_aipp(config))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.class_names
+
+    @names.setter
+    def names(self, names: Sequence[str]) -> None:
+        self.class_names = _checked_names(names, self.spec.classes)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The network's input: height and width."""
+        return self.aipp.output_size
+
+    @property
+    def camera(self) -> Camera:
+        return camera_for(self.aipp, self.colour_standard)
+
+    def features(self, images: Any) -> Float32[Array, "*n h w 3"]:
+        """What the chip's network sees of RGB uint8 images, which are already letterboxed to `size`."""
+        if images.shape[-3:] != (*self.size, 3):
+            raise ValueError(
+                f"images has shape {images.shape}, but the detector takes (..., {self.size[0]}, {self.size[1]}, 3)."
+            )
+        return ops.aipp(self.camera.frames(jnp.asarray(images)), self.aipp, jnp.float32, "NHWC")
+
+    def __call__(self, features: Any) -> Logits:
+        """One (N, H, W, B, 5+K) array of logits for each head, coarsest first."""
+        if features.ndim != 4 or features.shape[-1] != 3 or not jnp.issubdtype(features.dtype, jnp.floating):
+            raise ValueError(
+                f"features is {features.dtype} of shape {features.shape}, but must be floats of shape "
+                "(N, H, W, 3), as `detector.features(images)` gives. `detector.detect` takes images."
+            )
+        return _infer(self, features) if self._images_never_mix() else self.logits(jnp.asarray(features))
+
+    def logits(self, features: Float[Array, "n h w 3"]) -> Logits:
+        """The plain forward pass, which calling the detector arranges for speed."""
+        maps = _coarsest_first(self.backbone(features))  # type: ignore[operator]
+        return [head(each) for head, each in zip(self.heads, maps, strict=True)]
+
+    def detect(self, images: Any, spec: DecodeSpec | None = None) -> Detections:
+        """The boxes in a list of RGB uint8 images of any sizes, in their own pixels, as NumPy arrays.
+
+        It runs in inference mode, whichever mode the detector is in. `spec` replaces its own.
+        """
+        return detect_images(self, images, self.spec if spec is None else spec)
+
+    def renew_heads(self, names: Sequence[str], *, rngs: nnx.Rngs) -> None:
+        """Keeps the backbone, and gives it untrained heads for other classes."""
+        spec = self.spec.replace(classes=len(names))
+        self.heads = _new_heads([head.inputs for head in self.heads], spec, rngs)
+        self.spec, self.names = spec, names
+
+    def _images_never_mix(self) -> bool:
+        blocks = (module for _, module in nnx.iter_modules(self.backbone) if isinstance(module, ConvBlock))
+        return isinstance(self.backbone, Backbone) and all(block.use_running_average for block in blocks)
+
+    def _traced_channels(self) -> list[int]:
+        features = jax.ShapeDtypeStruct((1, *self.size, 3), jnp.float32)
+        maps = nnx.eval_shape(lambda backbone, x: _coarsest_first(backbone(x)), self.backbone, features)
+        return [each.shape[-1] for each in maps]
+
+
+@jax.jit
+def _infer(detector: Detector, features: Float[Array, "n h w 3"]) -> Logits:
+    is_sharded = not jax.typeof(features).sharding.mesh.empty
+    if len(features) <= 1 or is_sharded or not targets_cpu():
+        return detector.logits(features)
+    # One image's activations stay in a CPU's cache.
+    return lax.map(lambda image: [head[0] for head in detector.logits(image[None])], features)
+
+
+def _new_heads(channels: Sequence[int], spec: DecodeSpec, rngs: nnx.Rngs | None) -> nnx.List:
+    pairs = zip(channels, spec.anchors, strict=True)
+    return nnx.List([YoloHead(inputs, len(anchors), spec.classes, rngs=rngs) for inputs, anchors in pairs])
+
+
+def _coarsest_first(maps: Any) -> list[Array]:
+    maps = list(maps) if isinstance(maps, list | tuple) else [maps]
+    if any(getattr(each, "ndim", None) != 4 for each in maps):
+        came = [getattr(each, "shape", type(each).__name__) for each in maps]
+        raise ValueError(f"The backbone returns {came}, but must return (N, H, W, C) feature maps.")
+    return sorted(maps, key=lambda each: each.shape[1] * each.shape[2])
+
+
+def _checked_aipp(config: AippConfig) -> AippConfig:
+    crop = (config.crop_size_h, config.crop_size_w) if config.crop else ()
+    if config.aipp_mode != "static" or 0 in (*config.source_size, *crop):
+        raise ValueError(
+            "A detector's AippConfig must be static and give every size (src_image_size_h and _w, and with "
+            "crop, crop_size_h and _w), since they decide the network's."
+        )
+    return config
+
+
+def _checked_names(names: Sequence[str] | None, classes: int) -> tuple[str, ...]:
+    if names is not None and len(names) != classes:
+        raise ValueError(f"There are {len(names)} names, but {classes} classes.")
+    return tuple(map(str, range(classes) if names is None else names))

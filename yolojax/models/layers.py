@@ -1,0 +1,106 @@
+"""`ConvBlock`, the layer that every built-in and Darknet network is made of."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array
+
+from yolojax.models.convolution import Maps, convolve
+from yolojax.ops import checks
+
+NORM_EPSILON = 1e-5
+NORM_MOMENTUM = 0.9
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "linear": lambda x: x,
+    "leaky": lambda x: jax.nn.leaky_relu(x, 0.1),
+    "relu": jax.nn.relu,
+    "mish": jax.nn.mish,
+    "swish": jax.nn.silu,
+    "logistic": jax.nn.sigmoid,
+}
+
+
+class ConvBlock(nnx.Module):
+    """Convolution, batch norm and an activation, on NHWC arrays.
+
+    Args:
+        padding: on every side; by default `size // 2`, which at stride 2 is not XLA's "SAME".
+        rngs: `None` leaves the kernel at zero, for weights that are about to be loaded.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int = 3,
+        stride: int = 1,
+        *,
+        groups: int = 1,
+        padding: int | None = None,
+        norm: bool = True,
+        activation: str = "leaky",
+        rngs: nnx.Rngs | None,
+    ) -> None:
+        checks.one_of("activation", activation, ACTIVATIONS)
+        if inputs % groups or outputs % groups:
+            raise ValueError(
+                f"groups is {groups}, but must divide the {inputs} inputs and {outputs} outputs."
+            )
+        self.stride, self.groups, self.activation = stride, groups, activation
+        self.padding = size // 2 if padding is None else padding
+        self.use_running_average = False
+        self.kernel = nnx.Param(_initial_kernel((size, size, inputs // groups, outputs), rngs))
+        self.bias = nnx.Param(_filled(outputs, 0))
+        self.scale = nnx.data(nnx.Param(_filled(outputs, 1)) if norm else None)
+        self.mean = nnx.data(nnx.BatchStat(_filled(outputs, 0)) if norm else None)
+        self.variance = nnx.data(nnx.BatchStat(_filled(outputs, 1)) if norm else None)
+
+    def __call__(self, x: Maps) -> Maps:
+        y = convolve(x, self.kernel[...].astype(x.dtype), self.stride, self.padding, self.groups)
+        if self.scale is None:
+            y = y + self.bias[...].astype(y.dtype)
+        else:
+            mean, variance = self._statistics(y)
+            gain = self.scale[...] * lax.rsqrt(variance + NORM_EPSILON)
+            y = y * gain.astype(y.dtype) + (self.bias[...] - mean * gain).astype(y.dtype)
+        return ACTIVATIONS[self.activation](y)
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """For `nnx.view`."""
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+    def _statistics(self, y: Maps) -> tuple[Array, Array]:
+        if self.use_running_average:
+            return self.mean[...], self.variance[...]
+        wide = y.astype(jnp.float32)
+        mean = wide.mean((0, 1, 2))
+        variance = jnp.maximum(jnp.square(wide).mean((0, 1, 2)) - jnp.square(mean), 0)
+        for running, now in (self.mean, mean), (self.variance, variance):
+            running[...] = NORM_MOMENTUM * running[...] + (1 - NORM_MOMENTUM) * lax.stop_gradient(now)
+        return mean, variance
+
+
+def _filled(length: int, value: float) -> Array:
+    return jax.device_put(np.full(length, value, np.float32))  # `jnp.full` would compile for each length
+
+
+def _initial_kernel(shape: tuple[int, ...], rngs: nnx.Rngs | None) -> Any:
+    if rngs is None:
+        return np.zeros(shape, np.float32)
+    return _uniform(rngs.params(), shape)
+
+
+def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
+    bound = float(np.prod(shape[:-1])) ** -0.5
+    if isinstance(key, jax.core.Tracer):
+        return jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+    # JAX would compile its generator again for each shape, which takes seconds for a whole network.
+    random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    return jax.device_put((random.random(shape, np.float32) * 2 - 1) * np.float32(bound))

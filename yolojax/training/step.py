@@ -1,0 +1,71 @@
+"""One training step, and its optimiser."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from flax import nnx
+
+from yolojax.data import Batch
+from yolojax.models import Detector
+from yolojax.models.detector import Description
+from yolojax.training.loss import loss_terms
+from yolojax.training.settings import TrainingSettings
+
+PEAK_LEARNING_RATE = 3e-3
+WARM_UP_SHARE = 0.1
+MAX_GRADIENT_NORM = 10.0
+
+
+class TrainingState(NamedTuple):
+    """All that changes in a run."""
+
+    params: Any
+    statistics: Any
+    optimiser: Any
+
+    @classmethod
+    def of(cls, detector: Detector, optimiser: optax.GradientTransformation) -> "TrainingState":
+        params, _, statistics = nnx.state(detector, nnx.Param, Description, ...)
+        return cls(params, statistics, jax.jit(optimiser.init)(params))
+
+
+def make_optimiser(
+    detector: Detector, settings: TrainingSettings, steps: int
+) -> optax.GradientTransformation:
+    """AdamW with a linear warm-up and a cosine decay. Only kernels decay."""
+    weights = sum(array.size for array in jax.tree.leaves(nnx.state(detector, nnx.Param)))
+    # Adam moves every weight alike, so the same rate changes a wide layer's output far more.
+    peak = settings.learning_rate or PEAK_LEARNING_RATE * min(1, (1e6 / weights) ** 0.5)
+    warm_up = int(steps * WARM_UP_SHARE)
+    schedule = optax.warmup_cosine_decay_schedule(peak / 25, peak, warm_up, steps, peak / 100)
+
+    def is_kernel(params: Any) -> Any:
+        return jax.tree.map(lambda array: array.ndim > 1, params)
+
+    return optax.chain(
+        optax.clip_by_global_norm(MAX_GRADIENT_NORM),
+        optax.adamw(schedule, weight_decay=settings.weight_decay, mask=is_kernel),
+    )
+
+
+def make_step(
+    detector: Detector, optimiser: optax.GradientTransformation, settings: TrainingSettings
+) -> Callable[[TrainingState, Batch], tuple[TrainingState, dict[str, jax.Array]]]:
+    """A compiled step for `detector` in its present mode. It gives the new state and the losses by name."""
+    graph, _, descriptions, _ = nnx.split(detector, nnx.Param, Description, ...)
+
+    def loss(params: Any, statistics: Any, batch: Batch) -> Any:
+        model = nnx.merge(graph, params, descriptions, statistics, copy=True)
+        logits = model(model.features(batch.images))
+        terms = loss_terms(logits, batch.boxes, batch.labels, model.spec, model.size)
+        losses = {"loss": terms.total, **terms._asdict()}
+        return losses["loss"], (losses, nnx.state(model, nnx.Param, Description, ...)[2])
+
+    def step(state: TrainingState, batch: Batch) -> tuple[TrainingState, dict[str, jax.Array]]:
+        gradients, (losses, statistics) = jax.grad(loss, has_aux=True)(state.params, state.statistics, batch)
+        updates, moments = optimiser.update(gradients, state.optimiser, state.params)
+        return TrainingState(optax.apply_updates(state.params, updates), statistics, moments), losses
+
+    return jax.jit(step, donate_argnums=0)
