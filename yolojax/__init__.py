@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 _PACKAGES = {
     "ops": (
         *("AippConfig", "DecodeSpec", "Detections", "aipp", "postprocess", "unpack_boxes", "yolo"),
-        "yolo_v3_detection_output",
+        *("yolo_v3_detection_output", "aipp_params", "dequantize_generate_box"),
     ),
     "data": ("letterbox", "load_dataset", "read_image", "training_batches"),
     "models": ("ConvBlock", "Detector", "YoloHead", "build", "load", "save"),

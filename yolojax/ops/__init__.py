@@ -1,9 +1,10 @@
 """The operators and their two descriptions: arrays in, arrays out."""
 
+from yolojax.ops.aipp_bytes import aipp_params
 from yolojax.ops.aipp_config import AippConfig
 from yolojax.ops.detection_output import unpack_boxes, yolo_v3_detection_output
 from yolojax.ops.detections import Detections
-from yolojax.ops.fused import postprocess
+from yolojax.ops.fused import dequantize_generate_box, postprocess
 from yolojax.ops.planes import yolo
 from yolojax.ops.preprocess import aipp
 from yolojax.ops.spec import DecodeSpec
@@ -13,6 +14,8 @@ __all__ = [
     "DecodeSpec",
     "Detections",
     "aipp",
+    "aipp_params",
+    "dequantize_generate_box",
     "postprocess",
     "unpack_boxes",
     "yolo",

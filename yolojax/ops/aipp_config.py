@@ -137,6 +137,10 @@ class AippConfig(Frozen):
         top, bottom, left, right = self.borders
         return top + height + bottom, left + width + right
 
+    def held(self, array: str) -> np.ndarray:
+        """One of the array leaves, rounded and clipped as a device holds it."""
+        return np.reshape([getattr(self, key) for key in ARRAYS[array]], np.shape(getattr(self, array)))
+
     def __getattr__(self, name: str) -> Any:
         if name not in _PLACE_OF:
             raise AttributeError(f"AippConfig has no attribute {name!r}")

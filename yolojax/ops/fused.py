@@ -1,9 +1,11 @@
 """The fused post-processes: from a network's heads, as floats or as 8-bit codes, straight to boxes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from yolojax.ops import checks
 from yolojax.ops.detections import Detections
@@ -26,6 +28,63 @@ def postprocess(logits: Any, img_info: Any, spec: DecodeSpec) -> Detections:
     """
     batch = check_heads("logits", logits, spec, FLOATS)
     return find_boxes([Logits(head, spec.mode) for head in logits], img_info, spec, batch)
+
+
+def dequantize_generate_box(
+    codes: Any, img_info: Any, spec: DecodeSpec, *, scales: Any, zero_points: Any = None
+) -> Detections:
+    """What `postprocess` gives for `(codes − zero_points) · scales`, without dequantising the heads.
+
+    Only the objectness column and the cells that pass it are ever read. Gradients flow to the scales.
+
+    Args:
+        codes: one int8 or uint8 (..., H, W, B, 5+K) array for each head, coarsest first.
+        scales, zero_points: for each head, a scalar or a (B, 5+K) array; or one scalar for all. Zero
+            points are 0 by default. A traced scale that is not above 0 gives no boxes.
+    """
+    heads = len(codes) if isinstance(codes, list | tuple) else 1
+    scales = _for_each_head(
+        "scales", scales, heads, "finite and above 0", lambda scale: (scale > 0) & (scale < np.inf)
+    )
+    zero_points = _for_each_head(
+        "zero_points", 0 if zero_points is None else zero_points, heads, "finite", np.isfinite
+    )
+    return _from_codes(codes, img_info, spec, scales, zero_points)
+
+
+@jax.jit
+def _from_codes(codes: Any, img_info: Any, spec: DecodeSpec, scales: list, zero_points: list) -> Detections:
+    batch = check_heads("codes", codes, spec, ("int8", "uint8"))
+
+    def head(number: int) -> Logits:
+        channels = codes[number].shape[-2:]
+        for name, value in {"scales": scales[number], "zero_points": zero_points[number]}.items():
+            if value.shape not in ((), channels):
+                raise ValueError(
+                    f"{name}[{number}] has shape {value.shape}, but must be a scalar or {channels}."
+                )
+        scale, zero_point = (
+            jnp.broadcast_to(each[number].astype(jnp.float32), batch + channels)
+            for each in (scales, zero_points)
+        )
+        return Logits(codes[number], spec.mode, jnp.where(scale > 0, scale, jnp.nan), zero_point)
+
+    return find_boxes([head(number) for number in range(len(codes))], img_info, spec, batch)
+
+
+def _for_each_head(name: str, values: Any, heads: int, demand: str, is_valid: Callable) -> list:
+    if not isinstance(values, list | tuple):
+        values = [values] * heads if np.ndim(values) == 0 else list(values)
+    if len(values) != heads:
+        raise ValueError(f"{name} has {len(values)} entries, but codes has {heads} heads.")
+    values = [value if isinstance(value, jax.Array) else np.asarray(value, np.float32) for value in values]
+    for number, value in enumerate(values):
+        if (
+            not isinstance(value, jax.core.Tracer)
+            and not (valid := is_valid(known := np.asarray(value))).all()
+        ):
+            raise ValueError(f"{name}[{number}] holds {known[~valid].flat[0]}, but must be {demand}.")
+    return values
 
 
 def check_heads(name: str, heads: Any, spec: DecodeSpec, dtypes: Sequence[str]) -> tuple[int, ...]:

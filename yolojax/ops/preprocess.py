@@ -10,13 +10,20 @@ from jaxtyping import Array, Shaped
 
 from yolojax.ops import checks
 from yolojax.ops.aipp_config import AippConfig
+from yolojax.ops.aipp_dynamic import checked_params, dynamic_aipp
 from yolojax.ops.aipp_keys import BYTES_A_PIXEL, GREY, NV12, XRGB
 from yolojax.ops.batching import mapped
 from yolojax.ops.pixel_arithmetic import Conversion, Normalisation, transform
 
 
 def aipp(
-    images: Any, config: AippConfig, dtype: Any = jnp.float16, layout: Any = "NCHW", params: Any = None
+    images: Any,
+    config: AippConfig,
+    dtype: Any = jnp.float16,
+    layout: Any = "NCHW",
+    params: Any = None,
+    *,
+    output_size: Any = None,
 ) -> Array:
     """Swaps, crops, converts colour, normalises and pads, bit for bit as the Ascend 950's kernel does.
 
@@ -27,14 +34,23 @@ def aipp(
         dtype: float16; uint8, which is not normalised; or float32, which is the float16 values
             widened. Train with float32: gradients underflow in float16.
         layout: "NCHW" or "NHWC".
+        params: for a dynamic config, the settings as the vendor's byte string (see `aipp_params`), as
+            bytes or a uint8 array. It may be traced; one that breaks a rule then gives NaN, or in
+            uint8 zeros, in place of an error.
+        output_size: (height, width), needed only where `params` is traced.
     """
     if not isinstance(config, AippConfig):
         raise ValueError(f"config is a {type(config).__name__}, but must be an AippConfig.")
     checks.array_of("images", images, "uint8", "float32", "float16", "bfloat16", "float64")
     checks.one_of("dtype", np.dtype(dtype).name, ("float16", "uint8", "float32"))
     checks.one_of("layout", layout, ("NCHW", "NHWC"))
-    if config.aipp_mode == "dynamic":
-        raise ValueError("config is dynamic, so aipp needs params.")
+    if (config.aipp_mode == "dynamic") != (params is not None):
+        raise ValueError(
+            f"config is {config.aipp_mode}, but a dynamic config needs params, and only it takes them."
+        )
+    if params is not None:
+        params, size = checked_params(params, images.shape, config, output_size)
+        return dynamic_aipp(images, params, size, np.dtype(dtype), layout)
     return _static(images, config, np.dtype(dtype), layout)
 
 
