@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
+from yolojax.native import BACKENDS
 from yolojax.ops import checks
 from yolojax.ops.batching import mapped
 from yolojax.ops.detections import Detections, slots_below
@@ -37,6 +38,7 @@ def yolo_v3_detection_output(
     post_nms_topn: Any = 512,
     resize_origin_img_to_net: bool = False,
     out_box_dim: Any = 3,
+    backend: Any = "jax",
 ) -> tuple[Float[Array, "..."], Int32[Array, "*n 8"]]:
     """Turns the heads' `yolo` outputs into `box_out` and `box_out_num`. `unpack_boxes` reads them.
 
@@ -50,6 +52,7 @@ def yolo_v3_detection_output(
             count as the device writes it.
     """
     checks.one_of("out_box_dim", out_box_dim, (2, 3))
+    checks.one_of("backend", backend, BACKENDS[:1])
     spec = DecodeSpec(
         anchors=anchor_pairs("biases", biases, flat=True),
         classes=classes,

@@ -1,5 +1,6 @@
 """The fused post-processes: from a network's heads, as floats or as 8-bit codes, straight to boxes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from yolojax.native import BACKENDS
 from yolojax.ops import checks
 from yolojax.ops.detections import Detections
 from yolojax.ops.engine import find_boxes
@@ -16,8 +18,8 @@ from yolojax.ops.spec import DecodeSpec
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
-@jax.jit
-def postprocess(logits: Any, img_info: Any, spec: DecodeSpec) -> Detections:
+@functools.partial(jax.jit, static_argnames="backend")
+def postprocess(logits: Any, img_info: Any, spec: DecodeSpec, *, backend: Any = "jax") -> Detections:
     """The boxes that `yolo` followed by `yolo_v3_detection_output` gives, for far less work.
 
     Gradients flow to the boxes and scores that were kept, with the selection held fixed.
@@ -26,12 +28,13 @@ def postprocess(logits: Any, img_info: Any, spec: DecodeSpec) -> Detections:
         logits: one (..., H, W, B, 5+K) array for each head, coarsest first.
         img_info: (..., 4): network height, network width, image height, image width.
     """
+    checks.one_of("backend", backend, BACKENDS[:1])
     batch = check_heads("logits", logits, spec, FLOATS)
     return find_boxes([Logits(head, spec.mode) for head in logits], img_info, spec, batch)
 
 
 def dequantize_generate_box(
-    codes: Any, img_info: Any, spec: DecodeSpec, *, scales: Any, zero_points: Any = None
+    codes: Any, img_info: Any, spec: DecodeSpec, *, scales: Any, zero_points: Any = None, backend: Any = "jax"
 ) -> Detections:
     """What `postprocess` gives for `(codes − zero_points) · scales`, without dequantising the heads.
 
@@ -42,6 +45,7 @@ def dequantize_generate_box(
         scales, zero_points: for each head, a scalar or a (B, 5+K) array; or one scalar for all. Zero
             points are 0 by default. A traced scale that is not above 0 gives no boxes.
     """
+    checks.one_of("backend", backend, BACKENDS[:1])
     heads = len(codes) if isinstance(codes, list | tuple) else 1
     scales = _for_each_head(
         "scales", scales, heads, "finite and above 0", lambda scale: (scale > 0) & (scale < np.inf)

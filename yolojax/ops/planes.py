@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from yolojax.native import BACKENDS
 from yolojax.ops import checks
 from yolojax.ops.activations import Mode, probabilities
 from yolojax.ops.batching import mapped
@@ -24,7 +25,7 @@ def padded(length: int) -> int:
     jax.jit,
     static_argnames=(
         *("boxes", "classes", "yolo_version", "softmax", "background", "channel_order"),
-        *("coords", "softmaxtree"),
+        *("coords", "softmaxtree", "backend"),
     ),
 )
 def yolo(
@@ -38,6 +39,7 @@ def yolo(
     *,
     coords: Any = 4,
     softmaxtree: bool = False,
+    backend: Any = "jax",
 ) -> tuple[Float[Array, "*n planes area"], Float[Array, "*n cells"], Float[Array, "*n k cells"]]:
     """Splits (..., B·(5+K), H, W) into `coord_data`, `obj_prob` and `classes_prob`, of the same dtype.
 
@@ -53,6 +55,7 @@ def yolo(
     checks.one_of("channel_order", channel_order, CHANNEL_ORDERS)
     checks.one_of("coords", coords, (4,))
     checks.one_of("softmaxtree", softmaxtree, (False,))
+    checks.one_of("backend", backend, BACKENDS[:1])
     _check_input(x, boxes, classes)
 
     mode = Mode.of(yolo_version, softmax, background)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
+from yolojax.native import BACKENDS
 from yolojax.ops import checks
 from yolojax.ops.aipp_config import AippConfig
 from yolojax.ops.aipp_dynamic import checked_params, dynamic_aipp
@@ -24,6 +25,7 @@ def aipp(
     params: Any = None,
     *,
     output_size: Any = None,
+    backend: Any = "jax",
 ) -> Array:
     """Swaps, crops, converts colour, normalises and pads, bit for bit as the Ascend 950's kernel does.
 
@@ -44,6 +46,7 @@ def aipp(
     checks.array_of("images", images, "uint8", "float32", "float16", "bfloat16", "float64")
     checks.one_of("dtype", np.dtype(dtype).name, ("float16", "uint8", "float32"))
     checks.one_of("layout", layout, ("NCHW", "NHWC"))
+    checks.one_of("backend", backend, BACKENDS[:1])
     if (config.aipp_mode == "dynamic") != (params is not None):
         raise ValueError(
             f"config is {config.aipp_mode}, but a dynamic config needs params, and only it takes them."
