@@ -10,7 +10,7 @@ _PACKAGES = {
         *("yolo_v3_detection_output", "aipp_params", "dequantize_generate_box"),
     ),
     "data": ("letterbox", "load_dataset", "read_image", "training_batches"),
-    "models": ("ConvBlock", "Detector", "YoloHead", "build", "load", "save"),
+    "models": ("ConvBlock", "Detector", "YoloHead", "build", "load", "quantize", "save"),
     "evaluation": ("evaluate",),
     "training": ("TrainingSettings", "train", "yolo_loss"),
 }

@@ -37,7 +37,8 @@ class Detector(nnx.Module):
 
     Attributes:
         spec, aipp, names: as given. They may be set.
-        colour_standard: how the camera codes colour, where `aipp` takes YUV frames.
+        colour_standard: how the camera codes colour, where `aipp` takes YUV frames. Setting `aipp`
+            sets it to the standard that the matrix is meant for.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class Detector(nnx.Module):
 
     @aipp.setter
     def aipp(self, config: AippConfig) -> None:
-        if (config.input_format, config.csc_switch) != (self.aipp.input_format, self.aipp.csc_switch):
+        if not isinstance(config.matrix, jax.core.Tracer):
             self.colour_standard = likeliest_standard(config)
         self.descriptions["aipp"] = Description(_checked_aipp(config))
 
@@ -122,6 +123,18 @@ class Detector(nnx.Module):
         """The plain forward pass, which calling the detector arranges for speed."""
         maps = _coarsest_first(self.backbone(features))  # type: ignore[operator]
         return [head(each) for head, each in zip(self.heads, maps, strict=True)]
+
+    def postprocess(self, logits: Logits, img_info: Any, spec: DecodeSpec) -> Detections:
+        """The boxes of this detector's logits: through the fused int8 operator if its heads are quantised."""
+        quantisers = [head.int8 for head in self.heads]
+        if None in quantisers:
+            return ops.postprocess(logits, img_info, spec)
+        return ops.dequantize_generate_box(
+            [each.codes(head) for each, head in zip(quantisers, logits, strict=True)],
+            *(img_info, spec),
+            scales=[each.scale[...] for each in quantisers],
+            zero_points=[each.zero_point[...] for each in quantisers],
+        )
 
     def detect(self, images: Any, spec: DecodeSpec | None = None) -> Detections:
         """The boxes in a list of RGB uint8 images of any sizes, in their own pixels, as NumPy arrays.

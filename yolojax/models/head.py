@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from yolojax.models.layers import ConvBlock
+from yolojax.models.rounding import Quantiser
 
 # Nearly every cell is empty. Starting there spares the first steps a huge objectness loss.
 OBJECT_PRIOR = 0.01
@@ -22,10 +23,12 @@ class YoloHead(nnx.Module):
         bias = np.zeros((boxes, 5 + classes), np.float32)
         bias[:, 4], bias[:, 5:] = math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR)), -math.log(classes)
         self.conv.bias.set_value(jax.device_put(bias.ravel()))
+        self.int8: Quantiser | None = nnx.data(None)  # rounds the logits
 
     @property
     def inputs(self) -> int:
         return self.conv.kernel.shape[2]
 
     def __call__(self, features: Float[Array, "n h w c"]) -> Float[Array, "n h w b fields"]:
-        return self.conv(features).reshape(*features.shape[:3], self.boxes, 5 + self.classes)
+        logits = self.conv(features).reshape(*features.shape[:3], self.boxes, 5 + self.classes)
+        return logits if self.int8 is None else self.int8(logits)

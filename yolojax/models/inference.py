@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from yolojax.data import letterbox
-from yolojax.ops import DecodeSpec, Detections, postprocess
+from yolojax.ops import DecodeSpec, Detections
 
 # How many images a device takes in one call. Any number of images then needs few compilations.
 _IMAGES_A_CALL = {"cpu": 1}
@@ -19,7 +19,7 @@ Pipeline = Callable[[Any, jax.Array, jax.Array, DecodeSpec], Detections]
 
 
 def deployed(detector: Any, pixels: jax.Array, img_info: jax.Array, spec: DecodeSpec) -> Detections:
-    return postprocess(detector.logits(detector.features(pixels)), img_info, spec)
+    return detector.postprocess(detector.logits(detector.features(pixels)), img_info, spec)
 
 
 def detect_images(

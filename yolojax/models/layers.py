@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from yolojax.models.convolution import Maps, convolve
+from yolojax.models.rounding import Quantiser, round_kernel
 from yolojax.ops import checks
 
 NORM_EPSILON = 1e-5
@@ -60,21 +61,45 @@ class ConvBlock(nnx.Module):
         self.scale = nnx.data(nnx.Param(_filled(outputs, 1)) if norm else None)
         self.mean = nnx.data(nnx.BatchStat(_filled(outputs, 0)) if norm else None)
         self.variance = nnx.data(nnx.BatchStat(_filled(outputs, 1)) if norm else None)
+        self.int8: Quantiser | None = nnx.data(
+            None
+        )  # rounds the input; with it, the folded kernel is rounded too
 
     def __call__(self, x: Maps) -> Maps:
-        y = convolve(x, self.kernel[...].astype(x.dtype), self.stride, self.padding, self.groups)
+        return self.activate(self.linear(x))
+
+    def linear(self, x: Maps) -> Maps:
+        """All but the activation."""
+        if self.int8 is not None:
+            kernel, bias = self.folded()
+            return self.convolve(self.int8(x), round_kernel(kernel)) + bias.astype(x.dtype)
+        y = self.convolve(x, self.kernel[...])
         if self.scale is None:
-            y = y + self.bias[...].astype(y.dtype)
-        else:
-            mean, variance = self._statistics(y)
-            gain = self.scale[...] * lax.rsqrt(variance + NORM_EPSILON)
-            y = y * gain.astype(y.dtype) + (self.bias[...] - mean * gain).astype(y.dtype)
+            return y + self.bias[...].astype(y.dtype)
+        gain, shift = self._affine(*self._statistics(y))
+        return y * gain.astype(y.dtype) + shift.astype(y.dtype)
+
+    def convolve(self, x: Maps, kernel: Any) -> Maps:
+        return convolve(x, jnp.asarray(kernel, x.dtype), self.stride, self.padding, self.groups)
+
+    def activate(self, y: Maps) -> Maps:
         return ACTIVATIONS[self.activation](y)
+
+    def folded(self) -> tuple[Array, Array]:
+        """The kernel and bias of one convolution that does the batch norm too, by its running statistics."""
+        if self.scale is None:
+            return jnp.asarray(self.kernel[...]), self.bias[...]
+        gain, shift = self._affine(self.mean[...], self.variance[...])
+        return self.kernel[...] * gain, shift
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """For `nnx.view`."""
         if use_running_average is not None:
             self.use_running_average = use_running_average
+
+    def _affine(self, mean: Array, variance: Array) -> tuple[Array, Array]:
+        gain = self.scale[...] * lax.rsqrt(variance + NORM_EPSILON)
+        return gain, self.bias[...] - mean * gain
 
     def _statistics(self, y: Maps) -> tuple[Array, Array]:
         if self.use_running_average:

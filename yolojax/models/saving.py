@@ -16,6 +16,7 @@ from yolojax.models.backbone import Backbone
 from yolojax.models.backbones import BUILT_IN
 from yolojax.models.darknet import DarknetBackbone
 from yolojax.models.detector import Detector
+from yolojax.models.int8 import add_blank_quantisers, is_quantised
 from yolojax.models.state import filled_like, named_arrays, weights_of
 from yolojax.ops import AippConfig, DecodeSpec
 
@@ -54,6 +55,7 @@ def describe(detector: Detector) -> dict[str, Any]:
         "spec": spec.to_dict() | thresholds,
         "aipp": detector.aipp.to_dict(),
         "colour_standard": detector.colour_standard,
+        "int8": is_quantised(detector),
         "architecture": backbone.architecture()
         if is_ours
         else {"name": "custom", "class": type(backbone).__name__},
@@ -89,6 +91,8 @@ def _rebuilt(description: dict[str, Any], backbone: nnx.Module | None) -> Detect
     backbone = _backbone(description["architecture"]) if backbone is None else backbone
     detector = Detector(backbone, spec, aipp, description["names"], rngs=None)
     detector.colour_standard = description["colour_standard"]
+    if description["int8"]:
+        add_blank_quantisers(detector)
     return detector
 
 

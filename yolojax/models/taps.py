@@ -1,0 +1,54 @@
+"""Running a detector with something done at each of its layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+
+from yolojax.models.detector import Detector
+from yolojax.models.layers import ConvBlock
+
+
+class Tap(nnx.Module):
+    """Stands in for `layer`, and calls `function(name, layer, ...)` in its place."""
+
+    def __init__(self, name: str, layer: nnx.Module, function: Callable) -> None:
+        self.path, self.layer, self.function = name, layer, function
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.function(self.path, self.layer, *args, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "layer":
+            raise AttributeError(name)
+        return getattr(self.layer, name)
+
+
+def layers_of(detector: Detector) -> dict[str, Any]:
+    """By name: every `ConvBlock`, and every other callable module that has weights but no modules of its own."""
+    modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(detector)}
+
+    def is_leaf(module: nnx.Module) -> bool:
+        has_weights = any(isinstance(value, nnx.Param) for value in vars(module).values())
+        return callable(module) and has_weights and not any(nnx.iter_children(module))
+
+    return {
+        name: module for name, module in modules.items() if isinstance(module, ConvBlock) or is_leaf(module)
+    }
+
+
+def blocks_of(detector: Detector) -> dict[str, ConvBlock]:
+    return {name: layer for name, layer in layers_of(detector).items() if isinstance(layer, ConvBlock)}
+
+
+def tapped(detector: Detector, function: Callable) -> Detector:
+    """A copy in inference mode, in which each layer is a `Tap`."""
+    names = layers_of(detector)
+
+    def tap(path: tuple, node: Any) -> Any:
+        name = ".".join(map(str, path))
+        return Tap(name, node, function) if name in names else node
+
+    copy = nnx.clone(detector)
+    copy.eval()
+    return nnx.recursive_map(tap, copy)
