@@ -1,4 +1,6 @@
+import fcntl
 import os
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -23,3 +25,20 @@ def shared_data():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"needs the real weights, photographs and vectors in {SHARED_DATA}")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="module", params=["jax", "host", *["cuda"] * bool(shutil.which("nvidia-smi"))])
+def backend(request):
+    """Each backend that this machine can run, built and with its device as the default."""
+    from yolojax import native
+
+    name, device = request.param, None
+    if name == "cuda" and not (shutil.which("nvcc") and jax.default_backend() == "gpu"):
+        pytest.skip("needs nvcc, and a GPU that JAX sees")
+    if name != "jax":
+        with Path(__file__).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # one worker builds, and the others find it in the cache
+            native.build(name)
+        device = native.device_for(name)
+    with jax.default_device(device):
+        yield name

@@ -39,12 +39,10 @@ def as_channels(head):
     )
 
 
-def through_vendor_operators(heads, img_info, spec, **options):
+def through_vendor_operators(heads, img_info, spec, backend="jax", **options):
     boxes = len(spec.anchors[0])
-    planes = [
-        yj.yolo(as_channels(head), boxes, spec.classes, spec.yolo_version, spec.softmax, spec.background)
-        for head in heads
-    ]
+    mode = spec.yolo_version, spec.softmax, spec.background
+    planes = [yj.yolo(as_channels(head), boxes, spec.classes, *mode, backend=backend) for head in heads]
     names = ("classes", "obj_threshold", "score_threshold", "iou_threshold", "pre_nms_topn", "post_nms_topn")
     return yj.yolo_v3_detection_output(
         planes,
@@ -54,6 +52,7 @@ def through_vendor_operators(heads, img_info, spec, **options):
         boxes=boxes,
         resize_origin_img_to_net=spec.resize == "stretch",
         **{name: getattr(spec, name) for name in names},
+        backend=backend,
         **options,
     )
 

@@ -101,32 +101,32 @@ def test_a_file_that_we_write_must_give_every_size():
         CONFIG.replace(src_image_size_h=0).to_text()
 
 
-def test_changing_a_gain_compiles_nothing():
+def test_changing_a_gain_compiles_nothing(backend):
     frame = np.full((6, 8, 1), 100, np.uint8)
-    yj.aipp(frame, CONFIG)
+    yj.aipp(frame, CONFIG, backend=backend)
     doubled = CONFIG.replace(var_reci_chn_0=2)
     with jax.no_tracing():
-        features = yj.aipp(frame, doubled)
+        features = yj.aipp(frame, doubled, backend=backend)
     assert features[0, 0, 0] == 200
 
 
-def test_the_bt601_presets_agree_with_opencv():
+def test_the_bt601_presets_agree_with_opencv(backend):
     random = np.random.default_rng(0)
     frame = random.integers(16, 236, (6, 8, 1), np.uint8)
-    rgb = yj.aipp(frame, CONFIG.with_colour("bt601_limited"), np.uint8, "NHWC")
+    rgb = yj.aipp(frame, CONFIG.with_colour("bt601_limited"), np.uint8, "NHWC", backend=backend)
     np.testing.assert_allclose(np.int32(rgb), cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12), atol=1)
     config = CONFIG.replace(input_format="RGB888_U8")
-    yuv = yj.aipp(rgb, config.with_colour("jpeg"), np.uint8, "NHWC")
+    yuv = yj.aipp(rgb, config.with_colour("jpeg"), np.uint8, "NHWC", backend=backend)
     np.testing.assert_allclose(
         np.int32(yuv), cv2.cvtColor(np.asarray(rgb), cv2.COLOR_RGB2YCrCb)[..., [0, 2, 1]], atol=1
     )
-    grey = yj.aipp(rgb, config.with_colour("grey"), np.uint8, "NHWC")[..., 0]
+    grey = yj.aipp(rgb, config.with_colour("grey"), np.uint8, "NHWC", backend=backend)[..., 0]
     np.testing.assert_allclose(np.int32(grey), cv2.cvtColor(np.asarray(rgb), cv2.COLOR_RGB2GRAY), atol=1)
 
 
-def test_subnormal_float16_features_are_kept():
+def test_subnormal_float16_features_are_kept(backend):
     config = yj.AippConfig(aipp_mode="static", input_format="YUV400_U8", min_chn_0=3e-6, var_reci_chn_0=2e-6)
     pixels = np.arange(256, dtype=np.uint8).reshape(1, -1, 1)
     expected = (pixels[..., 0].astype(np.float16) - np.float16(3e-6)) * np.float16(2e-6)
     for dtype in (np.float16, np.float32):
-        np.testing.assert_array_equal(yj.aipp(pixels, config, dtype)[0], expected)
+        np.testing.assert_array_equal(yj.aipp(pixels, config, dtype, backend=backend)[0], expected)

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import struct
 
 import jax
@@ -21,15 +22,21 @@ CONFIGS = [
     ),
 ]
 PARAMS = yj.aipp_params(CONFIGS)
-traced = jax.jit(lambda frames, params: yj.aipp(frames, DYNAMIC, params=params, output_size=(5, 6)))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def traced(frames, params, backend):
+    return yj.aipp(frames, DYNAMIC, params=params, output_size=(5, 6), backend=backend)
 
 
 @pytest.mark.parametrize("number", range(48))
-def test_params_give_the_kernels_bits(shared_data, number):
+def test_params_give_the_kernels_bits(backend, shared_data, number):
     case = vector_case(shared_data, "aipp", number)
     expected, ours = case["features"], yj.aipp_params([yj.AippConfig(**case["config"])] * len(case["images"]))
     for params in case["params"], ours:
-        features = np.asarray(yj.aipp(case["images"], DYNAMIC, expected.dtype, params=params))
+        features = np.asarray(
+            yj.aipp(case["images"], DYNAMIC, expected.dtype, params=params, backend=backend)
+        )
         assert (features.shape, features.tobytes()) == (expected.shape, expected.tobytes())
 
 
@@ -42,13 +49,13 @@ def test_the_string_has_the_vendors_layout():
     assert second[26] == np.float16(0.017)
 
 
-def test_each_image_has_its_own_settings_and_new_ones_compile_nothing():
-    traced(FRAMES, np.frombuffer(PARAMS, np.uint8))
+def test_each_image_has_its_own_settings_and_new_ones_compile_nothing(backend):
+    traced(FRAMES, np.frombuffer(PARAMS, np.uint8), backend=backend)
     params = np.frombuffer(yj.aipp_params(CONFIGS[::-1]), np.uint8)
     with jax.no_tracing():
-        features = traced(FRAMES, params)
+        features = traced(FRAMES, params, backend=backend)
     np.testing.assert_array_equal(
-        features, [yj.aipp(*pair) for pair in zip(FRAMES, CONFIGS[::-1], strict=True)]
+        features, [yj.aipp(*pair, backend=backend) for pair in zip(FRAMES, CONFIGS[::-1], strict=True)]
     )
 
 
@@ -74,10 +81,10 @@ def spoiled(offset, value):
         (176, 4, "must come out 5 high and 6 wide"),
     ],
 )
-def test_a_bad_string_is_refused_or_if_traced_gives_nan(offset, value, cause):
+def test_a_bad_string_is_refused_or_if_traced_gives_nan(backend, offset, value, cause):
     with pytest.raises(ValueError, match=cause):
-        yj.aipp(FRAMES, DYNAMIC, params=spoiled(offset, value), output_size=(5, 6))
-    assert np.isnan(traced(FRAMES, spoiled(offset, value))).all()
+        yj.aipp(FRAMES, DYNAMIC, params=spoiled(offset, value), output_size=(5, 6), backend=backend)
+    assert np.isnan(traced(FRAMES, spoiled(offset, value), backend=backend)).all()
 
 
 @pytest.mark.parametrize(
@@ -102,8 +109,8 @@ def test_a_mistake_is_named(call, cause):
 
 @settings(max_examples=300)
 @given(st.dictionaries(st.integers(0, 255), st.integers(0, 255), max_size=4))
-def test_a_damaged_string_gives_our_error_exactly_where_tracing_gives_nan(damage):
+def test_a_damaged_string_gives_our_error_exactly_where_tracing_gives_nan(backend, damage):
     params, features = spoiled(list(damage), list(damage.values())), None
     with contextlib.suppress(ValueError):
-        features = yj.aipp(FRAMES, DYNAMIC, params=params, output_size=(5, 6))
-    assert np.isnan(traced(FRAMES, params)).all() == (features is None)
+        features = yj.aipp(FRAMES, DYNAMIC, params=params, output_size=(5, 6), backend=backend)
+    assert np.isnan(traced(FRAMES, params, backend=backend)).all() == (features is None)

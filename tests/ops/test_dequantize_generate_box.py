@@ -32,26 +32,37 @@ def dequantised(codes, scales, zero_points):
     ]
 
 
-def assert_equals_dequantising_first(codes, scales, zero_points, spec):
-    found = yj.dequantize_generate_box(codes, IMG_INFO, spec, scales=scales, zero_points=zero_points)
-    expected = yj.postprocess(dequantised(codes, scales, zero_points), IMG_INFO, spec)
+def assert_equals_dequantising_first(codes, scales, zero_points, spec, backend):
+    found = yj.dequantize_generate_box(
+        codes, IMG_INFO, spec, scales=scales, zero_points=zero_points, backend=backend
+    )
+    logits = dequantised(codes, scales, zero_points)
+    if backend != "jax" and spec.nms == "agnostic":
+        # No kernel does this from floats. JAX on a CPU has the same sigmoid, but its own last bit in a box.
+        expected = yj.postprocess(jax.device_put(logits, jax.devices("cpu")[0]), IMG_INFO, spec)
+        np.testing.assert_allclose(found.boxes, expected.boxes, atol=1e-3)
+        expected = expected._replace(boxes=found.boxes)
+    else:
+        expected = yj.postprocess(logits, IMG_INFO, spec, backend=backend)
     jax.tree.map(np.testing.assert_array_equal, found, expected)
     return found
 
 
 @pytest.mark.parametrize("nms", ["per_class", "agnostic"])
 @pytest.mark.parametrize(("dtype", "per_channel"), [(np.int8, False), (np.uint8, True)])
-def test_thresholds_on_and_between_every_code_and_at_0_and_1(dtype, per_channel, nms):
+def test_thresholds_on_and_between_every_code_and_at_0_and_1(backend, dtype, per_channel, nms):
     codes, scales, zero_points = quantised_heads(0, dtype, per_channel)
     on_codes = np.unique(jax.nn.sigmoid(dequantised(codes, scales, zero_points)[1][..., 4]))
     assert len(on_codes) >= 256
     spec, counts = SPEC.replace(nms=nms, score_threshold=0.05, iou_threshold=0.9), set()
-    assert_equals_dequantising_first(codes, scales, zero_points, spec)
+    assert_equals_dequantising_first(codes, scales, zero_points, spec, backend=backend)
     for threshold in [0, 1, *on_codes, *np.nextafter(on_codes, 0), *(on_codes[1:] + on_codes[:-1]) / 2]:
         changed = spec.replace(obj_threshold=threshold)
         with jax.no_tracing():
             counts.add(
-                assert_equals_dequantising_first(codes, scales, zero_points, changed).count.tolist()[0]
+                assert_equals_dequantising_first(
+                    codes, scales, zero_points, changed, backend=backend
+                ).count.tolist()[0]
             )
     assert len(counts) > 30
 
@@ -59,36 +70,42 @@ def test_thresholds_on_and_between_every_code_and_at_0_and_1(dtype, per_channel,
 @pytest.mark.parametrize("nms", ["per_class", "agnostic"])
 @settings(max_examples=15)
 @given(st.integers(0, 2**32 - 1), *[st.integers(0, 100).map(lambda percent: percent / 101)] * 3)
-def test_it_equals_the_specification(nms, seed, objectness, score, iou):
+def test_it_equals_the_specification(backend, nms, seed, objectness, score, iou):
     spec = SPEC.replace(nms=nms, obj_threshold=objectness, score_threshold=score, iou_threshold=iou)
     codes, scales, zero_points = quantised_heads(seed, np.uint8, per_channel=True)
-    found = assert_equals_dequantising_first(codes, scales, zero_points, spec)
+    found = assert_equals_dequantising_first(codes, scales, zero_points, spec, backend=backend)
     expected, _ = reference.postprocess(
         [head[0] for head in dequantised(codes, scales, zero_points)], IMG_INFO[0], spec
     )
     assert_same_rows(rows_of(found, 0), expected)
 
 
-def test_no_float_copy_of_a_head_is_made():
+def test_no_float_copy_of_a_head_is_made(backend):
     spec = yj.DecodeSpec([[(10, 10)] * 3] * 3, classes=80)
     codes = [np.zeros((4, side, side, 3, 85), np.int8) for side in (13, 26, 52)]
     run = jax.jit(
-        lambda codes: yj.dequantize_generate_box(codes, np.full(4, 416), spec, scales=[np.ones((3, 85))] * 3)
+        lambda codes: yj.dequantize_generate_box(
+            codes, np.full(4, 416), spec, scales=[np.ones((3, 85))] * 3, backend=backend
+        )
     )
     assert run.lower(codes).compile().memory_analysis().temp_size_in_bytes < 4 * codes[1].size
 
 
-def test_it_maps_and_has_the_gradient_of_dequantising_first():
+def test_it_maps_and_has_the_gradient_of_dequantising_first(backend):
     codes, scales, zero_points = quantised_heads(1, np.int8, per_channel=True)
 
     def fused(scales):
         run = jax.vmap(
-            lambda *args: yj.dequantize_generate_box(*args, SPEC, scales=scales, zero_points=zero_points)
+            lambda *args: yj.dequantize_generate_box(
+                *args, SPEC, scales=scales, zero_points=zero_points, backend=backend
+            )
         )
         return run(codes, IMG_INFO).scores.sum()
 
     def plain(scales):
-        return yj.postprocess(dequantised(codes, scales, zero_points), IMG_INFO, SPEC).scores.sum()
+        return yj.postprocess(
+            dequantised(codes, scales, zero_points), IMG_INFO, SPEC, backend=backend
+        ).scores.sum()
 
     assert_close(jax.grad(fused)(scales), expected := jax.grad(plain)(scales), atol=0.01)
     assert np.abs(expected[1]).max() > 1

@@ -1,5 +1,7 @@
 """`postprocess` against the vendor operators and a plain reading of the specification."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +38,15 @@ seeds = st.integers(0, 2**32 - 1)
 thresholds = st.sampled_from([0.0, 0.005, 1.0]) | st.integers(1, 99).map(lambda percent: percent / 100)
 
 
+def is_refused(spec, backend):
+    """The detection kernel has no agnostic NMS, and must say so."""
+    if backend == "jax" or spec.nms == "per_class":
+        return False
+    with pytest.raises(ValueError, match=f"nms is 'agnostic', but the {backend} detection kernel"):
+        yj.postprocess(*random_heads(0), spec, backend=backend)
+    return True
+
+
 def assert_matches_reference(found, heads, img_info, spec, **tolerances):
     caps = set()
     for image in np.ndindex(img_info.shape[:-1]):
@@ -49,26 +60,35 @@ def assert_matches_reference(found, heads, img_info, spec, **tolerances):
 @pytest.mark.parametrize("name", SPECS)
 @settings(max_examples=25)
 @given(seeds, thresholds, thresholds, thresholds)
-def test_it_equals_the_specification_and_the_vendor_operators(name, seed, objectness, score, iou):
+def test_it_equals_the_specification_and_the_vendor_operators(backend, name, seed, objectness, score, iou):
     spec = SPECS[name].replace(
         obj_threshold=objectness, score_threshold=score * objectness, iou_threshold=iou
     )
+    if is_refused(spec, backend):
+        return
     heads, img_info = random_heads(seed)
-    found = yj.postprocess(heads, img_info, spec)
+    found = yj.postprocess(heads, img_info, spec, backend=backend)
     assert_matches_reference(found, heads, img_info, spec)
     if spec.nms == "per_class" and spec.scale_x_y == 1:
         # The vendor's scan cap is fixed; the one in "caps" has its own test below.
-        uncapped = yj.postprocess(heads, img_info, spec.replace(max_candidates=1024))
-        assert_close(yj.unpack_boxes(*through_vendor_operators(heads, img_info, spec))[:4], uncapped[:4])
+        uncapped = yj.postprocess(heads, img_info, spec.replace(max_candidates=1024), backend=backend)
+        assert_close(
+            yj.unpack_boxes(*through_vendor_operators(heads, img_info, spec, backend=backend))[:4],
+            uncapped[:4],
+        )
 
 
-def test_all_three_caps_bite_as_on_the_device_under_jit_and_vmap():
+def test_all_three_caps_bite_as_on_the_device_under_jit_and_vmap(backend):
     spec = SPEC.replace(obj_threshold=0.1, score_threshold=0.1, pre_nms_topn=300, post_nms_topn=200)
     heads, img_info = random_heads(1, batch=(2,), grids=[(10, 15), (20, 30)])
-    found = jax.jit(jax.vmap(yj.postprocess, (0, 0, None)))(heads, img_info, spec)
+    found = jax.jit(jax.vmap(functools.partial(yj.postprocess, backend=backend), (0, 0, None)))(
+        heads, img_info, spec
+    )
     caps = assert_matches_reference(found, heads, img_info, spec)
     assert caps == {"max_candidates", "pre_nms_topn", "post_nms_topn"}
-    vendor = jax.jit(jax.vmap(lambda *args: through_vendor_operators(*args, spec)))(heads, img_info)
+    vendor = jax.jit(jax.vmap(lambda *args: through_vendor_operators(*args, spec, backend=backend)))(
+        heads, img_info
+    )
     assert_close(yj.unpack_boxes(*vendor), found)
 
 
@@ -82,52 +102,54 @@ def test_the_accelerators_schedule_gives_the_same_boxes(name, monkeypatch):
         assert_matches_reference(run(heads, img_info, SPECS[name]), heads, img_info, SPECS[name])
 
 
-def test_float16_heads_on_a_4k_image_round_as_the_yolo_operator_does():
+def test_float16_heads_on_a_4k_image_round_as_the_yolo_operator_does(backend):
     heads, img_info = random_heads(2, dtype=np.float16)
     img_info[:, 2:] = 2160, 3840
     heads[0][..., 2:4] += 3
-    found = yj.postprocess(heads, img_info, SPEC)
+    found = yj.postprocess(heads, img_info, SPEC, backend=backend)
     assert_matches_reference(found, heads, img_info, SPEC)
-    box_out, count = through_vendor_operators(heads, img_info, SPEC)
+    box_out, count = through_vendor_operators(heads, img_info, SPEC, backend=backend)
     assert box_out.dtype == np.float16
     np.testing.assert_array_equal(yj.unpack_boxes(box_out, count).boxes, found.boxes.astype(np.float16))
 
 
 @pytest.mark.parametrize("batch", [(), (1,), (2, 2), (0,)])
-def test_any_leading_axes(batch):
+def test_any_leading_axes(backend, batch):
     heads, img_info = random_heads(3, batch=batch)
-    found = yj.postprocess(heads, img_info, SPEC)
+    found = yj.postprocess(heads, img_info, SPEC, backend=backend)
     assert found.boxes.shape == (*batch, 64, 4)
     assert [array.dtype for array in found] == [np.float32, np.float32, np.int32, np.int32, bool]
     assert_matches_reference(found, heads, img_info, SPEC)
 
 
 @pytest.mark.parametrize(("classes", "grids"), [(1, [(1, 1), (1, 1)]), (1024, [(1, 1), (2, 3)])])
-def test_extreme_class_counts_and_grids(classes, grids):
+def test_extreme_class_counts_and_grids(backend, classes, grids):
     spec = SPEC.replace(classes=classes, score_threshold=0.6, post_nms_topn=1024)
     heads, img_info = random_heads(4, classes=classes, grids=grids, shift=2)
-    assert_matches_reference(yj.postprocess(heads, img_info, spec), heads, img_info, spec)
+    assert_matches_reference(yj.postprocess(heads, img_info, spec, backend=backend), heads, img_info, spec)
 
 
-def test_thresholds_can_be_mapped_and_change_without_compiling():
+def test_thresholds_can_be_mapped_and_change_without_compiling(backend):
     heads, img_info = random_heads(5)
     values = [0.1, 0.4, 0.7]
-    found = jax.vmap(lambda value: yj.postprocess(heads, img_info, SPEC.at_threshold(value)))(
-        jnp.array(values)
-    )
-    yj.postprocess(heads, img_info, SPEC)
+    found = jax.vmap(
+        lambda value: yj.postprocess(heads, img_info, SPEC.at_threshold(value), backend=backend)
+    )(jnp.array(values))
+    yj.postprocess(heads, img_info, SPEC, backend=backend)
     for index, value in enumerate([0.1, np.float32(0.4), jnp.float32(0.7)]):
         spec = SPEC.at_threshold(value)
         with jax.no_tracing():
-            alone = yj.postprocess(heads, img_info, spec)
+            alone = yj.postprocess(heads, img_info, spec, backend=backend)
         assert_close(alone, jax.tree.map(lambda array, index=index: array[index], found))
 
 
 @pytest.mark.parametrize("field", ["count", "overflow", "labels"])
-def test_a_program_may_use_one_result_of_constant_inputs(field):
+def test_a_program_may_use_one_result_of_constant_inputs(backend, field):
     heads, img_info = random_heads(6, batch=(1,))
-    alone = jax.jit(lambda: getattr(yj.postprocess(heads, img_info, SPEC), field))()
-    np.testing.assert_array_equal(alone, getattr(yj.postprocess(heads, img_info, SPEC), field))
+    alone = jax.jit(lambda: getattr(yj.postprocess(heads, img_info, SPEC, backend=backend), field))()
+    np.testing.assert_array_equal(
+        alone, getattr(yj.postprocess(heads, img_info, SPEC, backend=backend), field)
+    )
 
 
 def quiet_heads():
@@ -137,38 +159,42 @@ def quiet_heads():
     return heads
 
 
-def test_post_nms_cut_drops_the_highest_class_not_the_lowest_score():
+def test_post_nms_cut_drops_the_highest_class_not_the_lowest_score(backend):
     heads = quiet_heads()
     heads[0][0, 0, 0, 0, 4:] = 20, 0, 1, 9
-    found = yj.postprocess(heads, SQUARE, SPEC.replace(post_nms_topn=2))
+    found = yj.postprocess(heads, SQUARE, SPEC.replace(post_nms_topn=2), backend=backend)
     assert (found.labels.tolist(), found.overflow.tolist()) == ([[0, 1]], [True])
 
 
-def test_equal_scores_keep_scan_order_and_boxes_that_do_not_touch_all_stay():
+def test_equal_scores_keep_scan_order_and_boxes_that_do_not_touch_all_stay(backend):
     heads = quiet_heads()
     heads[1][0, :, :, 0] = 0, 0, -1, -1, 20, 20, -20, -20
-    rows = rows_of(yj.postprocess(heads, SQUARE, SPEC.replace(iou_threshold=0)), 0)
+    rows = rows_of(yj.postprocess(heads, SQUARE, SPEC.replace(iou_threshold=0), backend=backend), 0)
     centres = [(16 * column + 8, 16 * row + 8) for row in range(4) for column in range(6)]
     np.testing.assert_allclose((rows[:, :2] + rows[:, 2:4]) / 2, centres, atol=1e-4)
 
 
-def test_boxes_of_zero_area_never_suppress_each_other():
+def test_boxes_of_zero_area_never_suppress_each_other(backend):
     heads = quiet_heads()
     heads[1][0, 1, 1] = 0, 0, -np.inf, -np.inf, 20, 20, -20, -20
-    assert yj.postprocess(heads, SQUARE, SPEC.replace(iou_threshold=0)).count == 2
+    assert yj.postprocess(heads, SQUARE, SPEC.replace(iou_threshold=0), backend=backend).count == 2
 
 
 @pytest.mark.parametrize("name", ["defaults", "agnostic", "stretch, softmax"])
-def test_nan_and_infinite_logits_give_finite_results_and_gradients(name):
+def test_nan_and_infinite_logits_give_finite_results_and_gradients(backend, name):
+    if is_refused(SPECS[name], backend):
+        return
     heads, img_info = random_heads(7)
     random = np.random.default_rng(0)
     for head in heads:
         spoiled = random.random(head.shape) < 0.1
         head[spoiled] = random.choice([np.nan, np.inf, -np.inf, 1e30, -1e30], spoiled.sum())
         head[0], head[1, 0, 0, 0] = np.nan, np.nan
-    found = yj.postprocess(heads, img_info, SPECS[name])
+    found = yj.postprocess(heads, img_info, SPECS[name], backend=backend)
     assert found.count[0] == 0 < found.count[1]
-    gradients = jax.grad(lambda heads: weighted_sum(yj.postprocess(heads, img_info, SPECS[name])))(heads)
+    gradients = jax.grad(
+        lambda heads: weighted_sum(yj.postprocess(heads, img_info, SPECS[name], backend=backend))
+    )(heads)
     assert all(np.isfinite(array).all() for array in (found.boxes, found.scores, *gradients))
 
 
@@ -181,14 +207,18 @@ def weighted_sum(found):
     ("name", "vendor"),
     [("defaults", False), ("joint softmax", False), ("agnostic", False), ("defaults", True)],
 )
-def test_gradients_agree_with_finite_differences_of_the_specification(name, vendor):
+def test_gradients_agree_with_finite_differences_of_the_specification(backend, name, vendor):
     spec = SPECS[name].at_threshold(0.1)
+    if is_refused(spec, backend):
+        return
     heads, img_info = random_heads(8, batch=(1,))
 
     def ours(heads):
         if vendor:
-            return weighted_sum(yj.unpack_boxes(*through_vendor_operators(heads, img_info, spec)))
-        return weighted_sum(yj.postprocess(heads, img_info, spec))
+            return weighted_sum(
+                yj.unpack_boxes(*through_vendor_operators(heads, img_info, spec, backend=backend))
+            )
+        return weighted_sum(yj.postprocess(heads, img_info, spec, backend=backend))
 
     def specified(heads):
         rows, _ = reference.postprocess([head[0] for head in heads], img_info[0], spec)
@@ -208,7 +238,7 @@ def test_gradients_agree_with_finite_differences_of_the_specification(name, vend
         assert abs(slope) > 1e-5
 
 
-def test_each_images_own_gradient_under_vmap_is_the_batchs():
+def test_each_images_own_gradient_under_vmap_is_the_batchs(backend):
     heads, img_info = random_heads(9)
-    gradient = jax.grad(lambda *args: yj.postprocess(*args, SPEC).boxes.sum())
+    gradient = jax.grad(lambda *args: yj.postprocess(*args, SPEC, backend=backend).boxes.sum())
     assert_close(jax.vmap(gradient)(heads, img_info), gradient(heads, img_info))

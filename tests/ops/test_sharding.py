@@ -18,34 +18,40 @@ CONFIG = yj.AippConfig(
 HEADS, IMG_INFO = random_heads(0, batch=(8,))
 FRAMES = np.random.default_rng(0).integers(0, 256, (8, 12, 8, 1), np.uint8)
 
+# The simulated devices are CPUs.
+pytestmark = pytest.mark.parametrize("backend", ["jax", "host"], indirect=True)
+CPUS = jax.devices("cpu")
 MESHES = {
-    "Mesh": lambda: Mesh(np.array(jax.devices()), ("batch",)),
-    "make_mesh": lambda: jax.make_mesh((4,), ("batch",)),
+    "Mesh": lambda: Mesh(np.array(CPUS), ("batch",)),
+    "make_mesh": lambda: jax.make_mesh((4,), ("batch",), devices=CPUS),
 }
 
 
-def postprocess(heads, img_info):
-    return yj.postprocess(heads, img_info, SPEC)
+def postprocess(backend, heads, img_info):
+    return yj.postprocess(heads, img_info, SPEC, backend=backend)
 
 
 OPERATORS = {
-    "aipp": (lambda frames: yj.aipp(frames, CONFIG), (FRAMES,)),
-    "yolo": (lambda x: yj.yolo(x, boxes=2, classes=3), (as_channels(HEADS[1]),)),
+    "aipp": (lambda backend, frames: yj.aipp(frames, CONFIG, backend=backend), (FRAMES,)),
+    "yolo": (lambda backend, x: yj.yolo(x, boxes=2, classes=3, backend=backend), (as_channels(HEADS[1]),)),
     "detection_output": (
-        functools.partial(through_vendor_operators, spec=SPEC, out_box_dim=2),
+        lambda backend, *args: through_vendor_operators(*args, SPEC, backend, out_box_dim=2),
         (HEADS, IMG_INFO),
     ),
     "postprocess": (postprocess, (HEADS, IMG_INFO)),
-    "unsharded img_info": (lambda heads: postprocess(heads, IMG_INFO), (HEADS,)),
-    "vmap": (jax.vmap(postprocess), (HEADS, IMG_INFO)),
-    "grad": (jax.grad(lambda *args: jnp.sum(postprocess(*args).boxes)), (HEADS, IMG_INFO)),
+    "unsharded img_info": (lambda backend, heads: postprocess(backend, heads, IMG_INFO), (HEADS,)),
+    "vmap": (
+        lambda backend, *args: jax.vmap(functools.partial(postprocess, backend))(*args),
+        (HEADS, IMG_INFO),
+    ),
+    "grad": (jax.grad(lambda *args: jnp.sum(postprocess(*args).boxes), argnums=1), (HEADS, IMG_INFO)),
 }
 
 
 @functools.cache
 def on_one_device(operator):
     function, args = OPERATORS[operator]
-    return jax.jit(function)(*args)
+    return jax.jit(functools.partial(function, "jax"))(*args)
 
 
 def assert_stays_sharded(function, args, batch, expected):
@@ -59,25 +65,29 @@ def assert_stays_sharded(function, args, batch, expected):
 
 @pytest.mark.parametrize("mesh", MESHES)
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_a_sharded_batch_stays_sharded(operator, mesh):
+def test_a_sharded_batch_stays_sharded(backend, operator, mesh):
     function, args = OPERATORS[operator]
     expected, batch = on_one_device(operator), NamedSharding(MESHES[mesh](), P("batch"))
     # JAX itself needs the mesh set to differentiate a sum over an explicit axis.
     with jax.set_mesh(batch.mesh) if operator == "grad" else contextlib.nullcontext():
-        assert_stays_sharded(function, jax.device_put(args, batch), batch, expected)
+        assert_stays_sharded(
+            functools.partial(function, backend), jax.device_put(args, batch), batch, expected
+        )
 
 
 @pytest.mark.parametrize("mesh", MESHES)
-def test_an_eager_call_stays_sharded(mesh):
+def test_an_eager_call_stays_sharded(backend, mesh):
     batch = NamedSharding(MESHES[mesh](), P("batch"))
-    found = postprocess(jax.device_put(HEADS, batch), IMG_INFO)
+    found = postprocess(backend, jax.device_put(HEADS, batch), IMG_INFO)
     assert found.boxes.sharding.is_equivalent_to(batch, 3)
     assert_close(found, on_one_device("postprocess"))
 
 
-def test_postprocess_runs_inside_the_users_own_shard_map():
+def test_postprocess_runs_inside_the_users_own_shard_map(backend):
     batch = NamedSharding(MESHES["make_mesh"](), P("batch"))
-    function = jax.shard_map(postprocess, mesh=batch.mesh, in_specs=P("batch"), out_specs=P("batch"))
+    function = jax.shard_map(
+        functools.partial(postprocess, backend), mesh=batch.mesh, in_specs=P("batch"), out_specs=P("batch")
+    )
     assert_stays_sharded(
         function, jax.device_put((HEADS, IMG_INFO), batch), batch, on_one_device("postprocess")
     )

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from yolojax.cli import demo, detect, evaluate, train
+from yolojax.cli import demo, detect, evaluate, export, kernels, parity, quantize, train, verify
 from yolojax.cli.terminal import complain
 
 app = typer.Typer(
@@ -23,6 +23,11 @@ app.command("demo")(demo.command)
 app.command("detect")(detect.command)
 app.command("eval")(evaluate.command)
 app.command("train")(train.command)
+app.command("quantize")(quantize.command)
+app.command("parity")(parity.command)
+app.command("export")(export.command)
+app.command("verify")(verify.command)
+app.add_typer(kernels.app, name="kernels")
 
 
 def _show_version(asked: bool) -> None:

@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Shaped, UInt8
+from jaxtyping import Array, Bool, Shaped, UInt8
 
 from yolojax.ops import checks
 from yolojax.ops.aipp_bytes import FORMAT_CODES, HEADER, IMAGE, MAX_IMAGES, output_sizes, read_params, rules
 from yolojax.ops.aipp_config import AippConfig
+from yolojax.ops.aipp_kernel import dynamic_by_kernel
 from yolojax.ops.aipp_keys import NV12
 from yolojax.ops.batching import mapped
+from yolojax.ops.dispatch import with_jax_gradient
 from yolojax.ops.pixel_arithmetic import Conversion, Normalisation, transform
 
 
@@ -54,20 +56,44 @@ def checked_params(
     return params, size  # type: ignore[return-value]
 
 
-@functools.partial(jax.jit, static_argnames=("size", "dtype", "layout"))
+@functools.partial(jax.jit, static_argnames=("size", "dtype", "layout", "backend"))
 def dynamic_aipp(
+    images: Array,
+    params: UInt8[Array, " bytes"],
+    size: tuple[int, int],
+    dtype: np.dtype,
+    layout: str,
+    backend: Any,
+) -> Array:
+    in_jax = functools.partial(_in_jax, size=size, dtype=dtype, layout=layout)
+    if backend == "jax":
+        return in_jax(images, params)
+
+    def kernel(images: Array, params: Array) -> Array:
+        return dynamic_by_kernel(
+            images, params, _is_valid(params, images, size), size, dtype, layout, backend
+        )
+
+    return with_jax_gradient(kernel, in_jax)(images, params)
+
+
+def _is_valid(params: UInt8[Array, " bytes"], images: Array, size: tuple[int, int]) -> Bool[Array, ""]:
+    return functools.reduce(
+        jnp.logical_and, (holds for holds, _ in rules(*read_params(params), images.shape[-3:], size))
+    )
+
+
+def _in_jax(
     images: Array, params: UInt8[Array, " bytes"], size: tuple[int, int], dtype: np.dtype, layout: str
 ) -> Array:
     shared, each = read_params(params)
-    is_valid = functools.reduce(
-        jnp.logical_and, (holds for holds, _ in rules(shared, each, images.shape[-3:], size))
-    )
     batch = images.shape[:-3]
     settings = {name: jnp.broadcast_to(value, batch + value.shape) for name, value in shared.items()}
     settings |= {name: value.reshape(batch + value.shape[1:]) for name, value in each.items()}
     features = mapped(functools.partial(_one_image, size=size, dtype=dtype), len(batch))(images, settings)
     # A traced string cannot be refused, so a bad one must not give plausible pixels.
-    features = jnp.where(is_valid, features, np.array(0 if dtype == np.uint8 else np.nan, dtype))
+    spoiled = np.array(0 if dtype == np.uint8 else np.nan, dtype)
+    features = jnp.where(_is_valid(params, images, size), features, spoiled)
     return features if layout == "NCHW" else jnp.moveaxis(features, -3, -1)
 
 

@@ -44,7 +44,7 @@ def mapped(function: Callable, rank: int) -> Callable:
 def shard_by_shard(function: Callable, rank: int, *, opaque: bool = False) -> Callable:
     """Runs `function` on each shard of the batch, as the first array is sharded.
 
-    Set `opaque` if it has loops, which XLA's partitioner cannot see through. It then has no gradient.
+    Set `opaque` if it has loops or kernels, which XLA cannot partition. It then has no gradient.
     """
 
     def sharded(*args: Any) -> Any:
@@ -55,10 +55,10 @@ def shard_by_shard(function: Callable, rank: int, *, opaque: bool = False) -> Ca
             with jax.sharding.use_abstract_mesh(layout.mesh):
                 local = jax.shard_map(function, in_specs=batch, out_specs=batch, check_vma=False)
                 return local(*jax.sharding.reshard(args, batch))
+        if opaque and layout.mesh.manual_axes:
+            return _inside_shard_map(function, args)
         if not opaque or jax.device_count() == 1:
             return function(*args)
-        if layout.mesh.manual_axes:
-            return _inside_shard_map(function, args)
         return _partitioned(function, rank, args)
 
     return sharded

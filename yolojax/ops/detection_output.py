@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from yolojax.native import BACKENDS
 from yolojax.ops import checks
 from yolojax.ops.batching import mapped
 from yolojax.ops.detections import Detections, slots_below
@@ -50,9 +49,9 @@ def yolo_v3_detection_output(
         resize_origin_img_to_net: whether the image was stretched, not letterboxed.
         out_box_dim: 3 gives (..., 6, post_nms_topn). 2 gives (..., 6·post_nms_topn), packed by
             count as the device writes it.
+        backend: "jax", or the compiled kernel of "host", "cuda" or "ascend".
     """
     checks.one_of("out_box_dim", out_box_dim, (2, 3))
-    checks.one_of("backend", backend, BACKENDS[:1])
     spec = DecodeSpec(
         anchors=anchor_pairs("biases", biases, flat=True),
         classes=classes,
@@ -66,16 +65,16 @@ def yolo_v3_detection_output(
     if any(np.shape(grid) != (2,) for grid in grids):
         raise ValueError(f"grids is {grids!r}, but must hold (H, W) for each head.")
     grids = tuple(tuple(checks.whole_number("A side in grids", side, 1) for side in grid) for grid in grids)
-    return _detect(heads, img_info, spec, grids, checks.whole_number("boxes", boxes, 1), out_box_dim)
+    return _detect(heads, img_info, spec, grids, checks.whole_number("boxes", boxes, 1), out_box_dim, backend)
 
 
-@functools.partial(jax.jit, static_argnames=("grids", "boxes", "out_box_dim"))
+@functools.partial(jax.jit, static_argnames=("grids", "boxes", "out_box_dim", "backend"))
 def _detect(
-    heads: Any, img_info: Any, spec: DecodeSpec, grids: Any, boxes: int, out_box_dim: int
+    heads: Any, img_info: Any, spec: DecodeSpec, grids: Any, boxes: int, out_box_dim: int, backend: Any
 ) -> tuple[Array, Array]:
     planes = _checked_planes(heads, grids, boxes, spec)
     batch = planes[0].obj.shape[:-1]
-    found = find_boxes(planes, img_info, spec, batch)
+    found = find_boxes(planes, img_info, spec, batch, backend)
     box_out, box_out_num = mapped(functools.partial(_pack, out_box_dim=out_box_dim), len(batch))(found)
     return box_out.astype(planes[0].obj.dtype), box_out_num
 

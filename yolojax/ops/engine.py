@@ -1,4 +1,7 @@
-"""Joins the engine's two stages: selection, which has no gradient, and a plain gather that has one."""
+"""Joins the engine's two stages: selection, which has no gradient, and a plain gather that has one.
+
+A compiled kernel stands in for selection alone, so every backend has the same gradient.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-
 from yolojax.ops.batching import mapped, over_batch
 from yolojax.ops.boxes import Frame, decode, to_pixels
 from yolojax.ops.detections import Detections
@@ -18,12 +20,15 @@ from yolojax.ops.platforms import by_platform
 from yolojax.ops.rounding import with_gradient_of
 from yolojax.ops.schedules import Parallel, Serial
 from yolojax.ops.selection import Selection, select
+from yolojax.ops.selection_kernel import select_by_kernel
 from yolojax.ops.spec import DecodeSpec
 
 
-def find_boxes(heads: Sequence[Head], img_info: Any, spec: DecodeSpec, batch: tuple[int, ...]) -> Detections:
+def find_boxes(
+    heads: Sequence[Head], img_info: Any, spec: DecodeSpec, batch: tuple[int, ...], backend: Any = "jax"
+) -> Detections:
     """The boxes of heads whose leading axes are `batch`."""
-    return _find(tuple(heads), *for_each_image(img_info, spec, batch))
+    return _find(backend, tuple(heads), *for_each_image(img_info, spec, batch))
 
 
 def for_each_image(
@@ -43,24 +48,29 @@ def for_each_image(
     return jnp.broadcast_to(img_info, (*batch, 4)), thresholds
 
 
-def _select(heads: tuple[Head, ...], img_info: Float32[Array, "*n 4"], spec: DecodeSpec) -> Selection:
+def _select(
+    backend: Any, heads: tuple[Head, ...], img_info: Float32[Array, "*n 4"], spec: DecodeSpec
+) -> Selection:
     on_this_platform = functools.partial(
         by_platform,
         cpu=functools.partial(select, schedule=Serial),
         accelerator=functools.partial(select, schedule=Parallel),
     )
-    return over_batch(on_this_platform, img_info.ndim - 1)(*lax.stop_gradient((heads, img_info, spec)))
+    flat = on_this_platform if backend == "jax" else functools.partial(select_by_kernel, backend=backend)
+    return over_batch(flat, img_info.ndim - 1)(*lax.stop_gradient((heads, img_info, spec)))
 
 
-@jax.custom_jvp
-def _find(heads: tuple[Head, ...], img_info: Float32[Array, "*n 4"], spec: DecodeSpec) -> Detections:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _find(
+    backend: Any, heads: tuple[Head, ...], img_info: Float32[Array, "*n 4"], spec: DecodeSpec
+) -> Detections:
     # Selection has decoded the boxes that it kept, so only a gradient pays for the gather.
-    return _select(heads, img_info, spec).found
+    return _select(backend, heads, img_info, spec).found
 
 
 @_find.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    found, cells = _select(*primals)
+def _(backend: Any, primals: Any, tangents: Any) -> Any:
+    found, cells = _select(backend, *primals)
 
     def gather(heads: Any, img_info: Array, spec: DecodeSpec) -> Detections:
         return mapped(_gather, img_info.ndim - 1)(heads, img_info, spec, found, cells)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yolojax.native import BACKENDS
 from yolojax.ops import checks
 from yolojax.ops.detections import Detections
 from yolojax.ops.engine import find_boxes
@@ -27,10 +26,11 @@ def postprocess(logits: Any, img_info: Any, spec: DecodeSpec, *, backend: Any = 
     Args:
         logits: one (..., H, W, B, 5+K) array for each head, coarsest first.
         img_info: (..., 4): network height, network width, image height, image width.
+        backend: "jax", or the compiled Yolo and detection kernels of "host", "cuda" or "ascend". Those
+            take at most 1,024 candidates, and no agnostic NMS.
     """
-    checks.one_of("backend", backend, BACKENDS[:1])
     batch = check_heads("logits", logits, spec, FLOATS)
-    return find_boxes([Logits(head, spec.mode) for head in logits], img_info, spec, batch)
+    return find_boxes([Logits(head, spec.mode) for head in logits], img_info, spec, batch, backend)
 
 
 def dequantize_generate_box(
@@ -44,8 +44,9 @@ def dequantize_generate_box(
         codes: one int8 or uint8 (..., H, W, B, 5+K) array for each head, coarsest first.
         scales, zero_points: for each head, a scalar or a (B, 5+K) array; or one scalar for all. Zero
             points are 0 by default. A traced scale that is not above 0 gives no boxes.
+        backend: "jax", or the compiled kernel of "host", "cuda" or "ascend", which takes at most 1,024
+            candidates.
     """
-    checks.one_of("backend", backend, BACKENDS[:1])
     heads = len(codes) if isinstance(codes, list | tuple) else 1
     scales = _for_each_head(
         "scales", scales, heads, "finite and above 0", lambda scale: (scale > 0) & (scale < np.inf)
@@ -53,11 +54,13 @@ def dequantize_generate_box(
     zero_points = _for_each_head(
         "zero_points", 0 if zero_points is None else zero_points, heads, "finite", np.isfinite
     )
-    return _from_codes(codes, img_info, spec, scales, zero_points)
+    return _from_codes(codes, img_info, spec, scales, zero_points, backend)
 
 
-@jax.jit
-def _from_codes(codes: Any, img_info: Any, spec: DecodeSpec, scales: list, zero_points: list) -> Detections:
+@functools.partial(jax.jit, static_argnames="backend")
+def _from_codes(
+    codes: Any, img_info: Any, spec: DecodeSpec, scales: list, zero_points: list, backend: Any
+) -> Detections:
     batch = check_heads("codes", codes, spec, ("int8", "uint8"))
 
     def head(number: int) -> Logits:
@@ -73,7 +76,7 @@ def _from_codes(codes: Any, img_info: Any, spec: DecodeSpec, scales: list, zero_
         )
         return Logits(codes[number], spec.mode, jnp.where(scale > 0, scale, jnp.nan), zero_point)
 
-    return find_boxes([head(number) for number in range(len(codes))], img_info, spec, batch)
+    return find_boxes([head(number) for number in range(len(codes))], img_info, spec, batch, backend)
 
 
 def _for_each_head(name: str, values: Any, heads: int, demand: str, is_valid: Callable) -> list:

@@ -1,16 +1,18 @@
 """The Yolo operator: one head's raw convolution output, split into activated planes."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from yolojax.native import BACKENDS
+from yolojax import native
 from yolojax.ops import checks
 from yolojax.ops.activations import Mode, probabilities
-from yolojax.ops.batching import mapped
+from yolojax.ops.batching import mapped, over_batch
+from yolojax.ops.dispatch import for_images, with_jax_gradient
 
 MAX_CLASSES = 1024
 CHANNEL_ORDERS = ("field_major", "anchor_major")
@@ -48,6 +50,7 @@ def yolo(
     Args:
         channel_order: "field_major" (channel = field·B + anchor, as the Ascend 950 reads) or
             "anchor_major" (channel = anchor·(5+K) + field, as Darknet and the older chips do).
+        backend: "jax", or the compiled kernel of "host", "cuda" or "ascend".
     """
     checks.whole_number("boxes", boxes, 1)
     checks.whole_number("classes", classes, 1, MAX_CLASSES)
@@ -55,11 +58,15 @@ def yolo(
     checks.one_of("channel_order", channel_order, CHANNEL_ORDERS)
     checks.one_of("coords", coords, (4,))
     checks.one_of("softmaxtree", softmaxtree, (False,))
-    checks.one_of("backend", backend, BACKENDS[:1])
     _check_input(x, boxes, classes)
 
     mode = Mode.of(yolo_version, softmax, background)
-    return mapped(lambda image: _split(image, boxes, mode, channel_order), x.ndim - 3)(x)
+    in_jax = mapped(lambda image: _split(image, boxes, mode, channel_order), x.ndim - 3)
+    if backend == "jax":
+        return in_jax(x)
+    area = x.shape[-2] * x.shape[-1]
+    kernel = over_batch(lambda x: split_by_kernel(x, area, boxes, mode, channel_order, backend), x.ndim - 3)
+    return with_jax_gradient(kernel, in_jax)(x)
 
 
 def _split(
@@ -79,6 +86,22 @@ def _split(
     coord = jnp.concatenate([jax.nn.sigmoid(fields[:2]), fields[3:4], fields[2:3]])
     objectness, classes = probabilities(fields[4], fields[5:], mode, axis=0)
     return stored(coord, -1, area), stored(objectness, boxes * area), stored(classes, -1, boxes * area)
+
+
+def split_by_kernel(
+    x: Float[Array, "n ..."], area: int, boxes: Any, mode: Mode, order: str, backend: str
+) -> tuple[Array, ...]:
+    """A flat batch's planes. `order` is a channel order, or "channels_last" for (N, H, W, B, 5+K)."""
+    fields, cells = math.prod(x.shape[1:]) // (boxes * area), padded(boxes * area)
+    strides = {
+        "field_major": (boxes * area, area, 1),
+        "anchor_major": (area, fields * area, 1),
+        "channels_last": (1, fields, boxes * fields),
+    }
+    settings = dict(zip(("field_stride", "anchor_stride", "place_stride"), strides[order], strict=True))
+    shapes = (4 * boxes, padded(area)), (cells,), (fields - 5, cells)
+    planes = [for_images(len(x), x.dtype, *shape) for shape in shapes]
+    return tuple(native.call(backend, "yolo", [x], planes, (), area=area, mode=mode.value, **settings))
 
 
 def _check_input(x: Any, boxes: int, classes: int) -> None:

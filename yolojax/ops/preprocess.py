@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from yolojax.native import BACKENDS
 from yolojax.ops import checks
 from yolojax.ops.aipp_config import AippConfig
 from yolojax.ops.aipp_dynamic import checked_params, dynamic_aipp
+from yolojax.ops.aipp_kernel import static_by_kernel
 from yolojax.ops.aipp_keys import BYTES_A_PIXEL, GREY, NV12, XRGB
 from yolojax.ops.batching import mapped
+from yolojax.ops.dispatch import with_jax_gradient
 from yolojax.ops.pixel_arithmetic import Conversion, Normalisation, transform
 
 
@@ -40,27 +41,31 @@ def aipp(
             bytes or a uint8 array. It may be traced; one that breaks a rule then gives NaN, or in
             uint8 zeros, in place of an error.
         output_size: (height, width), needed only where `params` is traced.
+        backend: "jax", or the compiled kernel of "host", "cuda" or "ascend".
     """
     if not isinstance(config, AippConfig):
         raise ValueError(f"config is a {type(config).__name__}, but must be an AippConfig.")
     checks.array_of("images", images, "uint8", "float32", "float16", "bfloat16", "float64")
     checks.one_of("dtype", np.dtype(dtype).name, ("float16", "uint8", "float32"))
     checks.one_of("layout", layout, ("NCHW", "NHWC"))
-    checks.one_of("backend", backend, BACKENDS[:1])
     if (config.aipp_mode == "dynamic") != (params is not None):
         raise ValueError(
             f"config is {config.aipp_mode}, but a dynamic config needs params, and only it takes them."
         )
     if params is not None:
         params, size = checked_params(params, images.shape, config, output_size)
-        return dynamic_aipp(images, params, size, np.dtype(dtype), layout)
-    return _static(images, config, np.dtype(dtype), layout)
+        return dynamic_aipp(images, params, size, np.dtype(dtype), layout, backend)
+    return _static(images, config, np.dtype(dtype), layout, backend)
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "layout"))
-def _static(images: Array, config: AippConfig, dtype: np.dtype, layout: str) -> Array:
-    config = fitted_to(images.shape, config, dtype)
-    return mapped(lambda image: _one_image(image, config, dtype, layout), images.ndim - 3)(images)
+@functools.partial(jax.jit, static_argnames=("dtype", "layout", "backend"))
+def _static(images: Array, config: AippConfig, dtype: np.dtype, layout: str, backend: Any) -> Array:
+    def in_jax(images: Array, config: AippConfig) -> Array:
+        return mapped(lambda image: _one_image(image, config, dtype, layout), images.ndim - 3)(images)
+
+    kernel = functools.partial(static_by_kernel, dtype=dtype, layout=layout, backend=backend)
+    run = in_jax if backend == "jax" else with_jax_gradient(kernel, in_jax)
+    return run(images, fitted_to(images.shape, config, dtype))
 
 
 def fitted_to(shape: tuple[int, ...], config: AippConfig, dtype: np.dtype) -> AippConfig:
