@@ -32,6 +32,7 @@ struct Call {
   std::vector<Buffer> scratch;  // uninitialised, and never read afterwards
   std::map<std::string, std::vector<double>> settings;
   void* stream = nullptr;
+  void (*check_launch)(const Call&) = nullptr;  // throws if this thread's last launch failed
 
   int64_t images() const { return inputs.at(0).shape.at(0); }
   float real(const char* key, int index = 0) const { return static_cast<float>(settings.at(key).at(index)); }

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ import yolojax as yj
 
 ANCHORS = [[(40, 30), (25, 50)], [(12, 16), (20, 10)]]
 GRIDS = [(2, 3), (4, 6)]
+COMPILED_BACKENDS = ["host", *["cuda"] * bool(shutil.which("nvidia-smi"))]
 
 
 def vector_case(shared_data, operator, number):

@@ -10,7 +10,9 @@ enum class Mode { kSigmoid = 1, kSoftmaxClasses, kRawObjectness, kJointSoftmax }
 // A cell's fields, in the network's order.
 enum Field { kX, kY, kWidth, kHeight, kObjectness, kFirstClass };
 
-DEVICE bool couples_classes(Mode mode) { return mode == Mode::kSoftmaxClasses || mode == Mode::kJointSoftmax; }
+DEVICE bool couples_classes(Mode mode) {
+  return mode == Mode::kSoftmaxClasses || mode == Mode::kJointSoftmax;
+}
 
 // In every mode but the joint softmax, objectness needs only its own logit.
 DEVICE float lone_objectness(float logit, Mode mode) {

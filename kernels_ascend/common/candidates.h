@@ -1,9 +1,9 @@
 // The first stage of both detection operators: the cells that pass the objectness threshold, decoded.
 #pragma once
 
-#include "../call.h"
 #include "block.h"
 #include "boxes.h"
+#include "queue.h"
 
 namespace yolojax {
 
@@ -31,11 +31,10 @@ struct Search {
 
   static Search of(const Call& call) {
     const auto &in = call.inputs, &scratch = call.scratch;
-    return {in[0].as<ImageInfo>(),  in[1].as<Thresholds>(), in[2].as<Size>(),     scratch[0].as<int>(),
-            scratch[1].as<int>(),   scratch[2].as<Box>(),   scratch[3].as<int>(), scratch[4].as<float>(),
-            scratch[5].as<int>(),   scratch[6].as<int>(),   scratch[7].as<int16_t>(),
-            scratch[4].side(2),     scratch[4].side(1),     scratch[7].side(2),
-            call.is_on("agnostic"), call.is_on("stretched")};
+    return {in[0].as<ImageInfo>(), in[1].as<Thresholds>(), in[2].as<Size>(),         scratch[0].as<int>(),
+            scratch[1].as<int>(),  scratch[2].as<Box>(),   scratch[3].as<int>(),     scratch[4].as<float>(),
+            scratch[5].as<int>(),  scratch[6].as<int>(),   scratch[7].as<int16_t>(), scratch[4].side(2),
+            scratch[4].side(1),    scratch[7].side(2),     call.is_on("agnostic"),   call.is_on("stretched")};
   }
 };
 
@@ -125,8 +124,7 @@ struct Collect {
 
 template <class Head>
 void launch_collect(const Call& call, const HeadOfCall& where, const Head& head) {
-  launch(Collect<Head>{head, where.grid, where.first_cell, where.first_anchor, Search::of(call)},
-         call.images(), call.stream);
+  queue(call, 1, Collect<Head>{head, where.grid, where.first_cell, where.first_anchor, Search::of(call)});
 }
 
 }  // namespace yolojax

@@ -35,7 +35,7 @@ struct Half {
 };
 
 constexpr float kHalfMax = 65504;
-constexpr float kSubnormalSteps = 1 << 24;        // float16's subnormals are multiples of 2⁻²⁴
+constexpr float kSubnormalSteps = 1 << 24;             // float16's subnormals are multiples of 2⁻²⁴
 constexpr uint32_t kExponentShift = (127 - 15) << 23;  // between the two formats' biases
 
 // To the nearest, ties to even.

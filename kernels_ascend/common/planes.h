@@ -1,8 +1,8 @@
 // The layout between the Yolo operator and the detection operator.
 #pragma once
 
-#include "../call.h"
 #include "activations.h"
+#include "queue.h"
 
 namespace yolojax {
 

@@ -120,14 +120,14 @@ struct Join {
 
 inline void launch_suppress(const Call& call) {
   const Search search = Search::of(call);
-  launch(Suppress{search}, call.images() * search.groups, call.stream);
+  queue(call, search.groups, Suppress{search});
 }
 
 inline void launch_join(const Call& call) {
   const auto& out = call.outputs;
-  launch(Join{Search::of(call), out[0].as<Box>(), out[1].as<float>(), out[2].as<int>(), out[3].as<int>(),
-              out[4].as<bool>(), out[5].as<int>(), out[0].side(1)},
-         call.images(), call.stream);
+  queue(call, 1,
+        Join{Search::of(call), out[0].as<Box>(), out[1].as<float>(), out[2].as<int>(), out[3].as<int>(),
+             out[4].as<bool>(), out[5].as<int>(), out[0].side(1)});
 }
 
 }  // namespace yolojax

@@ -19,6 +19,10 @@ inline void check(const std::string& what, int code) {
   if (code != 0) throw acl_error(what, code);
 }
 
+inline void check_launch(const Call& call) {
+  check("Launching " + call.name + " (aclrtGetLastError)", aclrtGetLastError(ACL_RT_THREAD_LEVEL));
+}
+
 // One call's stream and device memory, given back however the call ends.
 class Lease {
  public:
@@ -81,6 +85,7 @@ class AscendDevice {
     Lease lease;
     Call on_device = on_host;
     on_device.stream = lease.stream();
+    on_device.check_launch = check_launch;
     for (auto* buffers : {&on_device.inputs, &on_device.outputs, &on_device.scratch}) {
       for (Buffer& buffer : *buffers) buffer.data = lease.allocate(buffer.bytes);
     }
@@ -88,7 +93,6 @@ class AscendDevice {
 
     aclrtGetLastError(ACL_RT_THREAD_LEVEL);  // forgets any earlier error of this thread
     launch_operator(on_device);
-    check("Launching " + on_host.name + " (aclrtGetLastError)", aclrtGetLastError(ACL_RT_THREAD_LEVEL));
     check("aclrtSynchronizeStream", aclrtSynchronizeStream(lease.stream()));  // a copy does not wait
 
     copy(on_device.outputs, on_host.outputs, ACL_MEMCPY_DEVICE_TO_HOST);
@@ -99,7 +103,8 @@ class AscendDevice {
   static constexpr int kAlreadyInitialised = 100002;
   static constexpr int32_t kDevice = 0;
 
-  static void copy(const std::vector<Buffer>& from, const std::vector<Buffer>& to, aclrtMemcpyKind direction) {
+  static void copy(const std::vector<Buffer>& from, const std::vector<Buffer>& to,
+                   aclrtMemcpyKind direction) {
     for (size_t i = 0; i < from.size(); ++i) {
       check("aclrtMemcpy", aclrtMemcpy(to[i].data, to[i].bytes, from[i].data, from[i].bytes, direction));
     }

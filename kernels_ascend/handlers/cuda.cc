@@ -7,12 +7,16 @@
 
 namespace yolojax {
 
-void run_on_gpu(Call call, cudaStream_t stream) {
-  call.stream = stream;
-  launch_operator(call);
+void check_launch(const Call& call) {
   if (const cudaError_t error = cudaGetLastError()) {
     throw std::runtime_error("Launching " + call.name + " failed: " + cudaGetErrorString(error));
   }
+}
+
+void run_on_gpu(Call call, cudaStream_t stream) {
+  call.stream = stream;
+  call.check_launch = check_launch;
+  launch_operator(call);
 }
 
 }  // namespace yolojax

@@ -76,7 +76,8 @@ struct Aipp {
     if (row < 0 || row >= crop.height || column < 0 || column >= crop.width) {
       return {{settings.padding_value, settings.padding_value, settings.padding_value}};
     }
-    Colour colour = swap_and_convert(stored_at(pixels, crop.top + row, crop.left + column, settings), settings);
+    Colour colour =
+        swap_and_convert(stored_at(pixels, crop.top + row, crop.left + column, settings), settings);
     const Arithmetic& held = settings.arithmetic;
     for (int i = 0; kNormalises && i < 3; ++i) {
       // The device rounds after each operation. The first is exact, and storing rounds the last.
@@ -101,9 +102,9 @@ void launch_aipp_between(const Call& call, const Settings& settings) {
   const bool channels_last = call.is_on("channels_last");
   const int height = features.side(channels_last ? 1 : 2), width = features.side(channels_last ? 2 : 3);
   const int bands = (height + Kernel::kBand - 1) / Kernel::kBand;
-  launch(Kernel{settings, images.as<Pixel>(), images.side(1), images.side(2), images.side(3),
-                features.as<Feature>(), height, width, bands, channels_last},
-         call.images() * bands, call.stream);
+  queue(call, bands,
+        Kernel{settings, images.as<Pixel>(), images.side(1), images.side(2), images.side(3),
+               features.as<Feature>(), height, width, bands, channels_last});
 }
 
 template <class Pixel, class Settings>

@@ -1,8 +1,8 @@
 // Aipp's settings for one image, from a static config or from dynamic mode's byte string.
 #pragma once
 
-#include "../call.h"
 #include "../common/numbers.h"
+#include "../common/queue.h"
 
 namespace yolojax {
 
@@ -28,16 +28,25 @@ struct AippSettings {
   Arithmetic arithmetic;
 };
 
-// The switches and sizes are fixed at compile time. The arithmetic is an operand, as it may have been learned.
+// The switches and sizes are fixed at compile time. The arithmetic is an operand, as it may have been
+// learned.
 struct StaticSettings {
   AippSettings fixed;
   const Arithmetic* learned;  // [image]
 
   static StaticSettings of(const Call& call) {
-    const Window crop{call.whole("crop", 0), call.whole("crop", 1), call.whole("crop", 2), call.whole("crop", 3)};
-    return {{static_cast<Format>(call.whole("format")), call.is_on("csc"), call.is_on("rbuv_swap"),
-             call.is_on("ax_swap"), call.whole("source_height"), crop, call.whole("top_padding"),
-             call.whole("left_padding"), call.real("padding_value"), {}},
+    const Window crop{call.whole("crop", 0), call.whole("crop", 1), call.whole("crop", 2),
+                      call.whole("crop", 3)};
+    return {{static_cast<Format>(call.whole("format")),
+             call.is_on("csc"),
+             call.is_on("rbuv_swap"),
+             call.is_on("ax_swap"),
+             call.whole("source_height"),
+             crop,
+             call.whole("top_padding"),
+             call.whole("left_padding"),
+             call.real("padding_value"),
+             {}},
             call.inputs[1].as<Arithmetic>()};
   }
 

@@ -30,9 +30,9 @@ struct CodedHead {
   Mode mode;
 
   static CodedHead of(const Call& call, const Buffer* arrays) {
-    return {arrays[0].as<uint8_t>(), arrays[1].as<float>(), arrays[2].as<float>(),
-            arrays[0].type == Type::kInt8 ? 128 : 0, arrays[0].side(4) - kFirstClass,
-            static_cast<Mode>(call.whole("mode"))};
+    return {arrays[0].as<uint8_t>(),         arrays[1].as<float>(),
+            arrays[2].as<float>(),           arrays[0].type == Type::kInt8 ? 128 : 0,
+            arrays[0].side(4) - kFirstClass, static_cast<Mode>(call.whole("mode"))};
   }
 
   DEVICE int fields() const { return kFirstClass + classes; }
@@ -82,9 +82,9 @@ struct CodedHead {
       const CodedCell cell = at(place);
       const Probabilities<CodedCell> probabilities(cell, classes, mode);
       for (int label = 0; label < classes; ++label) {
-        scores[label * stride] = objectness * (classes_share_a_table
-                                                   ? shared.tables[kFirstClass][cell.level(kFirstClass + label)]
-                                                   : probabilities.of_class(label));
+        scores[label * stride] =
+            objectness * (classes_share_a_table ? shared.tables[kFirstClass][cell.level(kFirstClass + label)]
+                                                : probabilities.of_class(label));
       }
     }
   };
@@ -94,7 +94,8 @@ struct CodedHead {
     const bool per_tensor = is_per_tensor(cell_at(image, 0, 0, grid), grid.anchors * fields());
     if (anchor == 0 || !per_tensor) tabulate(first, shared);
     int level = 0;
-    while (mode != Mode::kJointSoftmax && level < kLevels && !(shared.tables[kObjectness][level] > threshold)) {
+    while (mode != Mode::kJointSoftmax && level < kLevels &&
+           !(shared.tables[kObjectness][level] > threshold)) {
       ++level;
     }
     // A table for each class would cost more than the few codes that are read from it.
@@ -141,7 +142,8 @@ struct Classify {
       const CodedCell cell = head.cell_at(image, index / grid.area(), index % grid.area(), grid);
       const int label = best_class(cell);
       const float probability = Probabilities<CodedCell>(cell, head.classes, head.mode).of_class(label);
-      search.labels[source] = search.scores[source] * probability > search.thresholds[image].score ? label : -1;
+      search.labels[source] =
+          search.scores[source] * probability > search.thresholds[image].score ? label : -1;
     }
   }
 
@@ -165,8 +167,8 @@ inline void launch_dequantize_generate_box(const Call& call) {
   launch_suppress(call);
   if (call.is_on("agnostic")) {
     for (const HeadOfCall& head : heads) {
-      launch(Classify{CodedHead::of(call, head.arrays), head.grid, head.first_cell, Search::of(call)},
-             call.images(), call.stream);
+      queue(call, 1,
+            Classify{CodedHead::of(call, head.arrays), head.grid, head.first_cell, Search::of(call)});
     }
   }
   launch_join(call);

@@ -20,7 +20,9 @@ struct PlanesHead {
 
     DEVICE float objectness(int place) const { return widen(planes.objectness(image, first_cell + place)); }
     DEVICE bool passes(int place) const { return objectness(place) > threshold; }
-    DEVICE float offset(int field, int place) const { return widen(planes.offset(image, field, anchor, place)); }
+    DEVICE float offset(int field, int place) const {
+      return widen(planes.offset(image, field, anchor, place));
+    }
 
     DEVICE Offsets offsets(int place) const {
       return {offset(kX, place), offset(kY, place), size_in_anchors(offset(kWidth, place)),

@@ -67,10 +67,10 @@ template <class Real>
 void launch_yolo_of(const Call& call) {
   const auto planes = Planes<Real>::of(call.outputs.data());
   const int tiles = (planes.padded_cells + Yolo<Real>::kTile - 1) / Yolo<Real>::kTile;
-  launch(Yolo<Real>{call.inputs[0].as<Real>(), call.whole("field_stride"), call.whole("anchor_stride"),
-                    call.whole("place_stride"), call.whole("area"), tiles,
-                    static_cast<Mode>(call.whole("mode")), planes},
-         call.images() * tiles, call.stream);
+  queue(call, tiles,
+        Yolo<Real>{call.inputs[0].as<Real>(), call.whole("field_stride"), call.whole("anchor_stride"),
+                   call.whole("place_stride"), call.whole("area"), tiles,
+                   static_cast<Mode>(call.whole("mode")), planes});
 }
 
 inline void launch_yolo(const Call& call) {
