@@ -42,3 +42,24 @@ def backend(request):
         device = native.device_for(name)
     with jax.default_device(device):
         yield name
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """The data.yaml of a small generated dataset."""
+    from yolojax.data import write_shapes
+
+    return write_shapes(tmp_path_factory.mktemp("shapes"), train=96, val=24, size=64)
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """The folder of a tiny Darknet model that was trained on `shapes`."""
+    import yolojax as yj
+    from tests.detectors import tiny_detector
+
+    folder = tmp_path_factory.mktemp("trained")
+    yj.train(
+        tiny_detector(folder), shapes, folder / "run", yj.TrainingSettings(epochs=15, learning_rate=0.02)
+    )
+    return folder / "run"
