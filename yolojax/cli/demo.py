@@ -5,18 +5,19 @@ from typing import Annotated
 
 import typer
 
-from yolojax.cli import detect, evaluate, options, train
+from yolojax.cli import detect, evaluate, export, options, train
 from yolojax.cli.terminal import say
 
 SIZE = 128
 IMAGES_DRAWN = 6
+SOC = "Ascend310P3"
 
 
 def command(
     out: Annotated[Path | None, typer.Option(help="Where everything goes.", show_default="runs/demo")] = None,
     epochs: Annotated[int, typer.Option(help="Passes over the generated images.")] = 12,
 ) -> None:
-    """The whole journey on generated images, with no download: train, score and draw.
+    """The whole journey on generated images, with no download: train, score, draw and export.
 
     Example: `yolojax demo --out runs/demo`
     """
@@ -43,3 +44,6 @@ def command(
     say(f"4. Drawing its boxes in {out / 'drawn'}", "bold")
     paths = [record.path for record in splits.val.records[:IMAGES_DRAWN]]
     detect.detect_and_draw(detector, {path: out / "drawn" / path.name for path in paths})
+
+    say(f"5. Exporting it for the {SOC}, and verifying the bundle from its files", "bold")
+    export.write_bundle(detector, out / "bundle", soc=SOC, samples=paths)

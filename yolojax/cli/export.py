@@ -1,0 +1,68 @@
+"""`yolojax export`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from yolojax.cli import options
+from yolojax.cli.terminal import say, warn
+
+
+def command(
+    model: options.Model,
+    soc: Annotated[str, typer.Option(help="The chip, as ATC spells it, such as Ascend310P3.")],
+    out: Annotated[Path, typer.Option(help="The bundle's folder.")],
+    threshold: options.Threshold = None,
+    batch: Annotated[int, typer.Option(help="How many frames the compiled model takes at once.")] = 1,
+    channel_order: Annotated[
+        str | None,
+        typer.Option(
+            metavar="anchor_major|field_major",
+            help="What the bundle's probe printed. It turns the vendor's nodes on for any chip.",
+            show_default="by the chip",
+        ),
+    ] = None,
+    raw_heads: Annotated[
+        bool, typer.Option("--raw-heads", help="End the graph at the heads, and decode on the host.")
+    ] = False,
+    sample: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="IMAGE", help="For checking a device. May be repeated.", show_default="generated"
+        ),
+    ] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Write a checked bundle for a chip: ONNX, aipp.cfg, the ATC command, samples and a board script.
+
+    Example: `yolojax export runs/cells --soc Ascend310P3 --out bundle --sample cells/0001.jpg`
+    """
+    from yolojax.deploy.chips import chip_of
+
+    chip_of(soc)
+    options.claim_folder(out, overwrite)
+    write_bundle(
+        options.open_model(model, threshold),
+        out,
+        soc=soc,
+        batch=batch,
+        channel_order=channel_order and channel_order.replace("-", "_"),
+        raw_heads=raw_heads,
+        samples=sample or [],
+        overwrite=overwrite,
+    )
+    say(
+        f"On the device, follow its README.md. Then run: yolojax verify {shlex.quote(str(out))} --outputs DIR"
+    )
+
+
+def write_bundle(detector: Any, out: Path, **choices: Any) -> None:
+    from yolojax.deploy import export
+
+    bundle = export(detector, out, **choices)
+    for note in bundle.notes:
+        warn(note)
+    ending = "the vendor's nodes" if bundle.decodes else "raw heads"
+    say(f"{out} holds a verified bundle for the {bundle.soc}. Its graph ends in {ending}.", "bold")
