@@ -7,18 +7,20 @@ from typing import TYPE_CHECKING, Any
 _PACKAGES = {
     "ops": (
         *("AippConfig", "DecodeSpec", "Detections", "aipp", "postprocess", "unpack_boxes", "yolo"),
-        *("yolo_v3_detection_output", "aipp_params", "dequantize_generate_box"),
+        *("yolo_v3_detection_output", "aipp_params", "relaxed_postprocess", "dequantize_generate_box"),
     ),
     "data": ("letterbox", "load_dataset", "read_image", "training_batches"),
     "models": ("ConvBlock", "Detector", "YoloHead", "build", "load", "quantize", "save"),
-    "evaluation": ("evaluate",),
-    "training": ("TrainingSettings", "train", "yolo_loss"),
+    "evaluation": ("evaluate", "parity"),
+    "training": ("TrainingSettings", "suppression_loss", "train", "yolo_loss"),
+    "deploy": ("export", "verify"),
 }
 _PACKAGE_OF = {name: package for package, names in _PACKAGES.items() for name in names}
 __all__ = sorted(_PACKAGE_OF)
 
 if TYPE_CHECKING:
     from yolojax.data import *  # noqa: F403
+    from yolojax.deploy import *  # noqa: F403
     from yolojax.evaluation import *  # noqa: F403
     from yolojax.models import *  # noqa: F403
     from yolojax.ops import *  # noqa: F403

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from yolojax.cli import demo, detect, evaluate, export, kernels, parity, quantize, train, verify
+from yolojax.cli.runtime import cache_compilations
 from yolojax.cli.terminal import complain
 
 app = typer.Typer(
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
-    help="Train a YOLO detector with exactly the pre- and post-processing that it will run with on Ascend chips.",
+    help="Train a YOLO detector with exactly the pre- and post-processing of Ascend chips.",
 )
 app.command("demo")(demo.command)
 app.command("detect")(detect.command)
@@ -46,6 +47,7 @@ def _options(
 
 
 def main(args: list[str] | None = None) -> None:
+    cache_compilations()
     try:
         app(args, prog_name="yolojax")
     except (ValueError, OSError, FloatingPointError) as error:  # the package's ways to name a user's mistake

@@ -1,12 +1,21 @@
 """`yolojax eval`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from yolojax.cli import options
-from yolojax.cli.terminal import progress_bar, say, show_table, warn, warn_of_caps, warn_of_unreadable
+from yolojax.cli import options, runtime
+from yolojax.cli.terminal import (
+    console,
+    progress_bar,
+    say,
+    show_table,
+    warn,
+    warn_of_caps,
+    warn_of_unreadable,
+)
 
 
 def command(
@@ -14,6 +23,9 @@ def command(
     data: options.Data,
     split: options.Split = "val",
     threshold: Annotated[float, typer.Option(help="Both the objectness and the score threshold.")] = 0.005,
+    aipp: options.Aipp = None,
+    backend: options.Backend = "jax",
+    distributed: runtime.Distributed = None,
     json: options.Json = None,
     coco_json: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the detections in COCO's results format.")
@@ -29,8 +41,12 @@ def command(
     from yolojax.data import load_dataset
 
     options.check_outputs([json, coco_json, curves], [data, Path(model)])
+    is_first = runtime.join(distributed)
+    console.quiet = not is_first
     dataset = load_dataset(data, split)
-    scores, own = score(options.open_model(model), dataset, threshold)
+    scores, own = score(options.open_model(model, aipp=aipp), dataset, threshold, backend)
+    if not is_first:
+        return
     summary = {name: getattr(scores, name) for name in ("ap", "ap50", "ap75", "images", "overflowed")}
     details = {
         "threshold": threshold,
@@ -47,13 +63,18 @@ def command(
         plot_precision_recall(scores.curves, curves)
 
 
-def score(detector: Any, dataset: Any, threshold: float) -> tuple[Any, Any]:
+def score(detector: Any, dataset: Any, threshold: float, backend: str = "jax") -> tuple[Any, Any]:
     """Prints and gives the evaluations at `threshold` and at the detector's own thresholds."""
     from yolojax.evaluation import detect_at, evaluate_many
 
-    pipelines = {"asked": detect_at(detector, threshold), "own": detect_at(detector, None)}
+    pipelines = {
+        name: functools.partial(detect_at(detector, each), backend=backend)
+        for name, each in {"asked": threshold, "own": None}.items()
+    }
     with progress_bar("Scoring", len(dataset)) as advance:
-        scores, own = evaluate_many(pipelines, detector.names, dataset, progress=advance).values()
+        scores, own = evaluate_many(
+            pipelines, detector.names, dataset, progress=advance, distributed=True
+        ).values()
 
     show_table(("class", "boxes", "AP", "AP50"), scores.per_class)
     spec = detector.spec

@@ -27,17 +27,30 @@ Threshold = Annotated[
     typer.Option(help="Both the objectness and the score threshold.", show_default="the model's own"),
 ]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results here.")]
+Aipp = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE|PRESET",
+        help="An aipp.cfg, or NV12 frames of bt601_full, bt601_limited, bt709_full or bt709_limited.",
+        show_default="the model's own",
+    ),
+]
+Backend = Annotated[
+    str, typer.Option(metavar="jax|host|cuda|ascend", help="What runs the pre- and post-processing.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that are already in --out.")]
 
 
-def open_model(model: str, threshold: float | None = None) -> Any:
-    from yolojax.models.loading import is_untrained, load
+def open_model(model: str, threshold: float | None = None, aipp: str | None = None) -> Any:
+    from yolojax.models.loading import aipp_for, is_untrained, load
 
     detector: Detector = load(model)
     if is_untrained(model):
         warn(f"{model} is untrained: its weights are random.")
     if threshold is not None:
         detector.spec = detector.spec.at_threshold(threshold)
+    if aipp is not None:
+        detector.aipp = aipp_for(detector, aipp)
     return detector
 
 

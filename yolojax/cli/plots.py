@@ -62,6 +62,22 @@ def plot_precision_recall(curves: Sequence[Any], path: Path) -> None:
     _save(figure, path)
 
 
+def plot_parity(stages: dict[str, float], beside: dict[str, float], path: Path) -> None:
+    figure = Figure(figsize=(7, 1.3 + 0.36 * (len(stages) + len(beside))), layout="constrained")
+    axes = figure.subplots()
+    names = [name if row == 0 else f"+ {name}" for row, name in enumerate(stages)]
+    for labels, values, colour, meaning in (
+        (names, stages.values(), "C0", "added one by one, at threshold 0.005"),
+        (list(beside), beside.values(), "C1", "the last stage, with one change"),
+    ):
+        axes.bar_label(axes.barh(labels, list(values), color=colour, label=meaning), fmt="%.4f", padding=3)
+    axes.set(title="What deployment costs (simulated)", xlabel="AP")
+    axes.margins(x=0.14)
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    _save(figure, path)
+
+
 def _save(figure: Figure, path: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

@@ -16,7 +16,7 @@ errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 def printable(text: object) -> str:
     """With control characters, which could drive the terminal, spelt out."""
     return "".join(
-        each if each.isprintable() or each.isspace() and each != "\r" else repr(each)[1:-1]
+        each if each.isprintable() or (each.isspace() and each != "\r") else repr(each)[1:-1]
         for each in str(text)
     )
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from yolojax.cli import options
+from yolojax.cli import options, runtime
 from yolojax.cli.terminal import progress_bar, say, warn_of_caps
 
 CURVES_FILE = "curves.png"
@@ -28,9 +28,24 @@ def command(
         str | None, typer.Option(metavar="N|HxW", help="The network's input.", show_default="the model's own")
     ] = None,
     flip: Annotated[bool | None, typer.Option(help="Mirror images at random.", show_default="flip")] = None,
+    aipp: options.Aipp = None,
+    fit_anchors: Annotated[bool, typer.Option("--fit-anchors", help="Fit new anchors to the data.")] = False,
+    qat: Annotated[
+        bool,
+        typer.Option(
+            "--qat", help="Train through int8 rounding: all epochs, or with new heads the last fifth."
+        ),
+    ] = False,
+    suppression_weight: Annotated[
+        float | None, typer.Option(help="Of the loss that reaches through NMS.", show_default="0")
+    ] = None,
+    mixed_precision: Annotated[
+        bool, typer.Option("--mixed-precision", help="Activations in bfloat16, for accelerators.")
+    ] = False,
     val: Annotated[
         Path | None, typer.Option(metavar="DATA", help="Validate on this dataset instead.")
     ] = None,
+    distributed: runtime.Distributed = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint in --out, with its settings.")
     ] = False,
@@ -39,21 +54,31 @@ def command(
 
     Example: `yolojax train yolo-fastest-1.1.weights cells/data.yaml --out runs/cells --epochs 30`
     """
-    from yolojax.models.loading import load_for_training
+    from yolojax.models.loading import aipp_for, is_untrained, load_for_training
     from yolojax.training import TrainingSettings, load_splits
     from yolojax.training.checkpoint import read_record
+    from yolojax.training.preparation import has_classes
 
+    runtime.join(distributed)
     earlier = read_record(out) if resume else None
     settings = earlier.settings if earlier else TrainingSettings()
-    given = {"epochs": epochs, "seed": seed, "batch_size": batch_size, "learning_rate": learning_rate}
-    if flip is not None:
-        given["augmentation"] = dataclasses.replace(settings.augmentation, flip=flip)  # type: ignore[assignment]
+    given: dict[str, Any] = {
+        **{"epochs": epochs, "seed": seed, "batch_size": batch_size, "learning_rate": learning_rate},
+        **{"fit_anchors": fit_anchors or None, "mixed_precision": mixed_precision or None},
+        "suppression_weight": suppression_weight,
+        "augmentation": None if flip is None else dataclasses.replace(settings.augmentation, flip=flip),
+    }
     settings = dataclasses.replace(
         settings, **{name: value for name, value in given.items() if value is not None}
-    )  # type: ignore[arg-type]
+    )
 
     splits = load_splits(data, val)
     detector = load_for_training(model, splits.train.names, _parse_size(size), settings.seed)
+    if aipp is not None:
+        detector.aipp = aipp_for(detector, aipp)
+    if qat and settings.int8_after is None:
+        is_ready = has_classes(detector, splits.train.names) and not (is_untrained(model) or fit_anchors)
+        settings = dataclasses.replace(settings, int8_after=0 if is_ready else settings.epochs * 4 // 5)
     run(detector, splits, out, settings, resume)
 
 
@@ -62,6 +87,7 @@ def run(detector: Any, splits: Any, out: Path, settings: Any, resume: bool = Fal
 
     from yolojax.cli.plots import plot_training
     from yolojax.training import Listener, train
+    from yolojax.training.loop import best_epoch
 
     class Printer(Listener):
         def note(self, text: str) -> None:
@@ -71,9 +97,9 @@ def run(detector: Any, splits: Any, out: Path, settings: Any, resume: bool = Fal
             update(completed=done, total=total, description=f"Training, loss {loss:.2f}")
 
         def epoch(self, history: list[dict[str, float]]) -> None:
-            row = history[-1]
+            row, width = history[-1], len(str(settings.epochs))
             say(
-                f"Epoch {row['epoch']:>{len(str(settings.epochs))}}/{settings.epochs}  loss {row['loss']:6.3f}  "
+                f"Epoch {row['epoch']:>{width}}/{settings.epochs}  loss {row['loss']:6.3f}  "
                 f"AP {row['ap']:.3f}  AP50 {row['ap50']:.3f}  {row['seconds']:.0f} s"
             )
             plot_training(history, out / CURVES_FILE)
@@ -82,7 +108,7 @@ def run(detector: Any, splits: Any, out: Path, settings: Any, resume: bool = Fal
     with progress_bar("Compiling") as update:
         history = train(detector, splits, out, settings, resume=resume, listener=listener)
     if listener:
-        best = max(reversed(history), key=lambda row: row["ap"])
+        best = best_epoch(history)
         warn_of_caps(int(best["overflowed"]), len(splits.val))
         say(f"{out} holds the model of epoch {best['epoch']}, with validation AP {best['ap']:.3f}.", "bold")
 

@@ -24,7 +24,7 @@ class Camera(NamedTuple):
     x_before_rgb: bool
 
     def frames(self, pictures: Any) -> Any:
-        """The uint8 frames that AIPP turns into `pictures`: RGB uint8, (..., H, W, 3), at the network's size."""
+        """The frames that AIPP turns into `pictures`: RGB uint8, (..., H, W, 3), at the network's size."""
         xp = pictures.__array_namespace__()
         rgb = self._in_frame(pictures, xp)
         if self.input_format == "RGB888_U8":

@@ -1,5 +1,6 @@
 """COCO's mean average precision, for a detector or for any function from images to detections."""
 
+from yolojax.evaluation.report import Parity, parity
 from yolojax.evaluation.running import EVAL_THRESHOLD, detect_at, evaluate, evaluate_many
 from yolojax.evaluation.scoring import ClassScore, Curve, Evaluation, Scorer
 
@@ -8,8 +9,10 @@ __all__ = [
     "ClassScore",
     "Curve",
     "Evaluation",
+    "Parity",
     "Scorer",
     "detect_at",
     "evaluate",
     "evaluate_many",
+    "parity",
 ]

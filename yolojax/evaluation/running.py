@@ -7,7 +7,10 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import jax
+
 from yolojax.data import Dataset, Example, UnreadableImageError, load_dataset
+from yolojax.evaluation.processes import from_every_process
 from yolojax.evaluation.protocols import DetectFunction, DetectorLike
 from yolojax.evaluation.scoring import Evaluation, Scorer
 
@@ -23,15 +26,23 @@ def evaluate(
     threshold: float | None = EVAL_THRESHOLD,
     batch_size: int = 8,
     progress: Callable[[int], object] | None = None,
+    distributed: bool = False,
 ) -> Evaluation:
     """COCO's metrics for a detector on a `Dataset`, or on `split` of the dataset at a path.
 
     `threshold` is both the objectness and the score threshold; `None` keeps the detector's own.
-    `progress` is called with the number of images that were just finished.
+    `progress` is called with the number of images that were just finished. With `distributed`, every
+    process of a `jax.distributed` job must call this: each scores its share, and all get the whole result.
     """
     pipelines = {"detector": detect_at(detector, threshold)}
     results = evaluate_many(
-        pipelines, detector.names, dataset, split=split, batch_size=batch_size, progress=progress
+        pipelines,
+        detector.names,
+        dataset,
+        split=split,
+        batch_size=batch_size,
+        progress=progress,
+        distributed=distributed,
     )
     return results["detector"]
 
@@ -52,6 +63,7 @@ def evaluate_many(
     split: str = "val",
     batch_size: int = 8,
     progress: Callable[[int], object] | None = None,
+    distributed: bool = False,
 ) -> dict[str, Evaluation]:
     """`evaluate` for several functions from images to detections of the classes `names`.
 
@@ -62,16 +74,26 @@ def evaluate_many(
     if not isinstance(dataset, Dataset):
         dataset = load_dataset(dataset, split)
     scorers = {label: Scorer(names, dataset) for label in pipelines}
+    process, processes = (jax.process_index(), jax.process_count()) if distributed else (0, 1)
+    share = dataset.subset(range(process, len(dataset), processes))
     batch_size = min(batch_size, len(dataset))
     report = progress or (lambda images: None)
 
     left_out: dict[Path, str] = {}
-    for examples in _batches_read_ahead(_readable(dataset, left_out), batch_size):
+    for examples in _batches_read_ahead(_readable(share, left_out), batch_size):
         images = [example.image for example in examples]
         images += images[-1:] * (batch_size - len(images))  # a shorter last batch would compile again
         for label, detect in pipelines.items():
             scorers[label].add(examples, detect(images))
-        report(len(examples))
+        report(len(examples) * processes)
+    if processes > 1:
+        left_out = {
+            Path(path): why
+            for each in from_every_process([(str(path), why) for path, why in left_out.items()])
+            for path, why in each
+        }
+        for scorer in scorers.values():
+            scorer.restore(from_every_process(scorer.collected()))
     if left_out:
         report(len(left_out))
         if len(left_out) == len(dataset):

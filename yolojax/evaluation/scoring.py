@@ -91,6 +91,27 @@ class Scorer:
             self._scored.append(ScoredImage(*truth, boxes[keep], labels[keep], scores[keep]))
             self._overflowed += bool(overflow)
 
+    def collected(self) -> dict[str, Any]:
+        """What was added so far, in JSON's types."""
+        images = [
+            [each.image_id, *((array.tolist(), array.dtype.name) for array in each[1:])]
+            for each in self._scored
+        ]
+        return {"images": images, "overflowed": self._overflowed}
+
+    def restore(self, shares: Sequence[dict[str, Any]]) -> None:
+        """Replaces what was added by all that several scorers `collected`."""
+        images = [
+            ScoredImage(name, *(np.array(*array) for array in arrays))
+            for share in shares
+            for name, *arrays in share["images"]
+        ]
+        self._scored = [
+            each._replace(true_boxes=each.true_boxes.reshape(-1, 4), boxes=each.boxes.reshape(-1, 4))
+            for each in images
+        ]
+        self._overflowed = sum(share["overflowed"] for share in shares)
+
     def result(self, left_out: Mapping[Path, str] | None = None) -> Evaluation:
         """The scores of everything added so far. `left_out` is passed on to the result."""
         names = self._dataset.names

@@ -131,6 +131,3 @@ class YoloV3Tiny(BuiltIn):
             self.coarse(trunk),
             self.fine(jnp.concatenate([upsample(self.narrow(trunk)), maps[-2]], axis=-1)),
         ]
-
-
-BUILT_IN: dict[str, Any] = {network.name: network for network in (Small, YoloV3Tiny, YoloV3)}

@@ -17,7 +17,7 @@ from yolojax.models.equalisation import equalise, sole_producers
 from yolojax.models.int8 import remove_quantisers
 from yolojax.models.layers import ConvBlock
 from yolojax.models.ranges import head_ranges, least_error_range
-from yolojax.models.rounding import Quantiser
+from yolojax.models.rounding import BlockQuantiser, Quantiser
 from yolojax.models.taps import blocks_of, layers_of, tapped
 from yolojax.ops import checks
 
@@ -51,6 +51,17 @@ def quantize(
     head's fields their own ranges. The arithmetic in between is simulated in float32.
     """
     model = nnx.clone(detector)
+    calibrate(model, dataset, images, progress)
+    return model
+
+
+def calibrate(
+    model: Detector,
+    dataset: Dataset,
+    images: int = CALIBRATION_IMAGES,
+    progress: Callable[[str], object] = lambda stage: None,
+) -> None:
+    """`quantize`, in place."""
     model.eval()
     remove_quantisers(model)
     blocks = blocks_of(model)
@@ -80,14 +91,17 @@ def quantize(
     for name, block in blocks.items():
         # A block that the network never calls still needs a range, to be saved like the others.
         samples, lows, highs, _ = seen.get(name, Seen(*np.zeros((4, 1))))
-        block.int8 = nnx.data(Quantiser(*least_error_range(samples, float(lows.min()), float(highs.max()))))
+        block.int8 = nnx.data(
+            BlockQuantiser(
+                *least_error_range(samples, float(lows.min()), float(highs.max())), block.bias.size
+            )
+        )
     for head, likeliest in zip(model.heads, cells, strict=True):
         ranges = head_ranges(likeliest.reshape(-1, likeliest.shape[-1]), model.spec.mode)
         head.int8 = nnx.data(Quantiser(*ranges[:, None].repeat(head.boxes, axis=1)))
 
     progress("Correcting biases")
     _correct_biases(model, pictures, {name: each.mean_output for name, each in seen.items()})
-    return model
 
 
 def calibration_pictures(detector: Detector, dataset: Dataset, count: int) -> Pictures:
@@ -132,8 +146,9 @@ def _correct_biases(detector: Detector, pictures: Pictures, float_means: dict[st
     ]
     blocks = blocks_of(detector)
     for name in float_means:
-        bias = np.asarray(blocks[name].bias[...]) + np.mean([each[name] for each in shifts], axis=0)
-        blocks[name].bias.set_value(jax.device_put(bias))
+        blocks[name].int8.correction.set_value(
+            jax.device_put(np.mean([each[name] for each in shifts], axis=0))
+        )
 
 
 @jax.jit

@@ -1,23 +1,19 @@
-"""Which camera an AIPP config expects."""
+"""Matching AIPP configs and cameras: which camera a config expects, and a config for a given camera."""
+
+import os
+from pathlib import Path
 
 import numpy as np
 
 from yolojax.data import Camera
 from yolojax.ops import AippConfig
-from yolojax.ops.aipp_keys import NV12
+from yolojax.ops.aipp_keys import GREY, NV12, RGB
 from yolojax.ops.colour import STANDARDS, standard_named
 
 
 def likeliest_standard(config: AippConfig) -> str:
-    """The colour standard whose preset, to RGB or to BGR, is nearest to the config's matrix."""
-    if config.input_format != NV12 or not config.csc_switch:
-        return "bt601_full"
-
-    def distance(name: str) -> float:
-        preset = np.array(STANDARDS[name].to_rgb)
-        return float(min(np.abs(rows - config.matrix).sum() for rows in (preset, preset[::-1])))
-
-    return min(STANDARDS, key=distance)
+    """The colour standard whose preset is nearest to the config's matrix."""
+    return _nearest_preset(config)[0] if config.input_format == NV12 and config.csc_switch else "bt601_full"
 
 
 def camera_for(config: AippConfig, standard: str) -> Camera:
@@ -32,3 +28,56 @@ def camera_for(config: AippConfig, standard: str) -> Camera:
         v_before_u=config.rbuv_swap_switch,
         x_before_rgb=config.ax_swap_switch,
     )
+
+
+def on_clean_rgb(config: AippConfig, standard: str) -> AippConfig:
+    """The config that gives the network the same channels, from RGB frames and not a camera's."""
+    if config.input_format not in (NV12, GREY):
+        return config
+    plain = config.replace(input_format=RGB, csc_switch=False, rbuv_swap_switch=False)
+    if config.csc_switch:
+        return plain.replace(rbuv_swap_switch=_nearest_preset(config)[1])
+    yuv, used = plain.with_colour(standard), np.array([1, *[config.input_format == NV12] * 2])
+    return yuv.replace(matrix=yuv.matrix * used[:, None], output_bias=yuv.output_bias * used)
+
+
+def config_from(source: str | os.PathLike[str], own: AippConfig) -> AippConfig:
+    """An aipp.cfg, with the sizes it leaves open taken from `own`; or `own` on NV12 of a colour standard."""
+    if str(source) in STANDARDS:
+        if own.input_format != NV12 and (own.csc_switch or own.input_format == GREY):
+            raise ValueError(f"The preset {source} is for a model that takes RGB or BGR. Give an aipp.cfg.")
+        is_bgr = on_clean_rgb(own, str(source)).rbuv_swap_switch
+        return own.replace(input_format=NV12, rbuv_swap_switch=False, ax_swap_switch=False).with_colour(
+            str(source), bgr=is_bgr
+        )
+    if not Path(source).exists():
+        raise FileNotFoundError(
+            f"{source} is neither an aipp.cfg nor one of the presets {', '.join(STANDARDS)}."
+        )
+
+    config = AippConfig.from_file(source)
+    if config.aipp_mode != "static":
+        raise ValueError(f"{source} is dynamic, so it holds no settings. Give a static config.")
+    top, bottom, left, right = config.borders
+    sizes = {}
+    for side, inside in ("h", own.output_size[0] - top - bottom), ("w", own.output_size[1] - left - right):
+        start, length = (
+            getattr(config, f"{name}_{side}") if config.crop else 0
+            for name in ("load_start_pos", "crop_size")
+        )
+        sizes[f"crop_size_{side}"] = length or inside
+        sizes[f"src_image_size_{side}"] = getattr(config, f"src_image_size_{side}") or start + (
+            length or inside
+        )
+    return config.replace(**sizes)
+
+
+def _nearest_preset(config: AippConfig) -> tuple[str, bool]:
+    """Its standard, and whether it gives BGR."""
+
+    def distance(preset: tuple[str, bool]) -> float:
+        return float(
+            np.abs(np.array(STANDARDS[preset[0]].to_rgb)[:: -1 if preset[1] else 1] - config.matrix).sum()
+        )
+
+    return min(((name, is_bgr) for name in STANDARDS for is_bgr in (False, True)), key=distance)

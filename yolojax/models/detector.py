@@ -14,7 +14,7 @@ from yolojax.data import Camera
 from yolojax.models.backbone import Backbone
 from yolojax.models.cameras import camera_for, likeliest_standard
 from yolojax.models.head import YoloHead
-from yolojax.models.inference import detect_images
+from yolojax.models.inference import deployed, detect_images
 from yolojax.models.layers import ConvBlock
 from yolojax.ops import AippConfig, DecodeSpec, Detections
 from yolojax.ops.platforms import targets_cpu
@@ -57,9 +57,14 @@ class Detector(nnx.Module):
         channels = backbone.channels if isinstance(backbone, Backbone) else self._traced_channels()
         if len(channels) != len(spec.anchors):
             raise ValueError(
-                f"The backbone returns {len(channels)} feature maps, but spec.anchors has {len(spec.anchors)} heads."
+                f"The backbone returns {len(channels)} maps, but spec.anchors has {len(spec.anchors)} heads."
             )
         self.heads = _new_heads(channels, spec, rngs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # NNX would take a property's value for a static attribute, and refuse the arrays in it.
+        is_property = isinstance(getattr(type(self), name, None), property)
+        (object if is_property else nnx.Module).__setattr__(self, name, value)
 
     @property
     def spec(self) -> DecodeSpec:
@@ -102,13 +107,15 @@ class Detector(nnx.Module):
     def camera(self) -> Camera:
         return camera_for(self.aipp, self.colour_standard)
 
-    def features(self, images: Any) -> Float32[Array, "*n h w 3"]:
+    def features(self, images: Any, backend: str = "jax") -> Float32[Array, "*n h w 3"]:
         """What the chip's network sees of RGB uint8 images, which are already letterboxed to `size`."""
         if images.shape[-3:] != (*self.size, 3):
             raise ValueError(
-                f"images has shape {images.shape}, but the detector takes (..., {self.size[0]}, {self.size[1]}, 3)."
+                f"images has shape {images.shape}, but must end in {(*self.size, 3)}: `letterbox` them."
             )
-        return ops.aipp(self.camera.frames(jnp.asarray(images)), self.aipp, jnp.float32, "NHWC")
+        return ops.aipp(
+            self.camera.frames(jnp.asarray(images)), self.aipp, jnp.float32, "NHWC", backend=backend
+        )
 
     def __call__(self, features: Any) -> Logits:
         """One (N, H, W, B, 5+K) array of logits for each head, coarsest first."""
@@ -124,24 +131,28 @@ class Detector(nnx.Module):
         maps = _coarsest_first(self.backbone(features))  # type: ignore[operator]
         return [head(each) for head, each in zip(self.heads, maps, strict=True)]
 
-    def postprocess(self, logits: Logits, img_info: Any, spec: DecodeSpec) -> Detections:
+    def postprocess(
+        self, logits: Logits, img_info: Any, spec: DecodeSpec, backend: str = "jax"
+    ) -> Detections:
         """The boxes of this detector's logits: through the fused int8 operator if its heads are quantised."""
         quantisers = [head.int8 for head in self.heads]
         if None in quantisers:
-            return ops.postprocess(logits, img_info, spec)
+            return ops.postprocess(logits, img_info, spec, backend=backend)
         return ops.dequantize_generate_box(
             [each.codes(head) for each, head in zip(quantisers, logits, strict=True)],
             *(img_info, spec),
             scales=[each.scale[...] for each in quantisers],
             zero_points=[each.zero_point[...] for each in quantisers],
+            backend=backend,
         )
 
-    def detect(self, images: Any, spec: DecodeSpec | None = None) -> Detections:
+    def detect(self, images: Any, spec: DecodeSpec | None = None, backend: str = "jax") -> Detections:
         """The boxes in a list of RGB uint8 images of any sizes, in their own pixels, as NumPy arrays.
 
         It runs in inference mode, whichever mode the detector is in. `spec` replaces its own.
+        `backend` runs the pre- and post-processing: pure JAX, or compiled kernels.
         """
-        return detect_images(self, images, self.spec if spec is None else spec)
+        return detect_images(self, images, self.spec if spec is None else spec, deployed(backend))
 
     def renew_heads(self, names: Sequence[str], *, rngs: nnx.Rngs) -> None:
         """Keeps the backbone, and gives it untrained heads for other classes."""

@@ -18,12 +18,22 @@ _IMAGES_A_CALL_ELSEWHERE = 32
 Pipeline = Callable[[Any, jax.Array, jax.Array, DecodeSpec], Detections]
 
 
-def deployed(detector: Any, pixels: jax.Array, img_info: jax.Array, spec: DecodeSpec) -> Detections:
-    return detector.postprocess(detector.logits(detector.features(pixels)), img_info, spec)
+@functools.cache
+def deployed(backend: str) -> Pipeline:
+    def run(detector: Any, pixels: jax.Array, img_info: jax.Array, spec: DecodeSpec) -> Detections:
+        return detector.postprocess(
+            detector.logits(detector.features(pixels, backend)), img_info, spec, backend
+        )
+
+    return run
 
 
 def detect_images(
-    detector: Any, images: Any, spec: DecodeSpec, pipeline: Pipeline = deployed, fit: Callable = letterbox
+    detector: Any,
+    images: Any,
+    spec: DecodeSpec,
+    pipeline: Pipeline,
+    fit: Callable = letterbox,
 ) -> Detections:
     """`pipeline` on each of `images`, after `fit` has brought it to the network's size."""
     if getattr(images, "ndim", 4) != 4:

@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 
 from yolojax.models.detector import Detector
-from yolojax.models.rounding import Quantiser, kernel_scales, round_kernel
+from yolojax.models.rounding import BlockQuantiser, Quantiser, kernel_scales, round_kernel
 from yolojax.models.taps import blocks_of
 
 
@@ -18,7 +18,7 @@ def is_quantised(detector: Detector) -> bool:
 def add_blank_quantisers(detector: Detector) -> None:
     """Of the right shapes, for values that are about to be loaded."""
     for block in blocks_of(detector).values():
-        block.int8 = nnx.data(Quantiser(0, 1))
+        block.int8 = nnx.data(BlockQuantiser(0, 1, block.bias.size))
     for head in detector.heads:
         head.int8 = nnx.data(Quantiser(*np.zeros((2, head.boxes, 5 + head.classes))))
 
@@ -43,7 +43,7 @@ def float_form(detector: Detector) -> Detector:
     blocks = blocks_of(copy)
     for name, (kernel, bias) in rounded(detector).items():
         block = blocks[name]
-        block.kernel, block.bias = nnx.Param(kernel), nnx.Param(bias)
+        block.kernel, block.bias = nnx.Param(kernel), nnx.Param(bias + block.int8.correction[...])
         block.scale = block.mean = block.variance = nnx.data(None)
     remove_quantisers(copy)
     return copy

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from yolojax.models.convolution import Maps, convolve
-from yolojax.models.rounding import Quantiser, round_kernel
+from yolojax.models.rounding import BlockQuantiser, round_kernel
 from yolojax.ops import checks
 
 NORM_EPSILON = 1e-5
@@ -61,7 +61,7 @@ class ConvBlock(nnx.Module):
         self.scale = nnx.data(nnx.Param(_filled(outputs, 1)) if norm else None)
         self.mean = nnx.data(nnx.BatchStat(_filled(outputs, 0)) if norm else None)
         self.variance = nnx.data(nnx.BatchStat(_filled(outputs, 1)) if norm else None)
-        self.int8: Quantiser | None = nnx.data(
+        self.int8: BlockQuantiser | None = nnx.data(
             None
         )  # rounds the input; with it, the folded kernel is rounded too
 
@@ -72,7 +72,9 @@ class ConvBlock(nnx.Module):
         """All but the activation."""
         if self.int8 is not None:
             kernel, bias = self.folded()
-            return self.convolve(self.int8(x), round_kernel(kernel)) + bias.astype(x.dtype)
+            return self.convolve(self.int8(x), round_kernel(kernel)) + (
+                bias + self.int8.correction[...]
+            ).astype(x.dtype)
         y = self.convolve(x, self.kernel[...])
         if self.scale is None:
             return y + self.bias[...].astype(y.dtype)

@@ -6,6 +6,8 @@ from jaxtyping import Float
 from yolojax.models.rounding import HIGHEST, LOWEST, scale_and_zero_point
 from yolojax.ops.activations import Mode
 
+# The rare large activations are the evidence of objects, so clipping one costs more than its size says.
+CLIPPING_WEIGHT = 30.0
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 17)
 
@@ -24,7 +26,7 @@ def least_error_range(samples: Float[np.ndarray, "..."], low: float, high: float
     lows, highs = (ends.reshape(-1, 1) for ends in np.meshgrid(low * _SHRINKS, high * _SHRINKS))
     scales, zero_points = scale_and_zero_point(lows, highs)
     clipped = values.clip((LOWEST - zero_points) * scales, (HIGHEST - zero_points) * scales)
-    errors = ((clipped - values) ** 2 + scales**2 / 12) @ counts
+    errors = (CLIPPING_WEIGHT * (clipped - values) ** 2 + scales**2 / 12) @ counts
     return float(lows[errors.argmin(), 0]), float(highs[errors.argmin(), 0])
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -23,7 +24,10 @@ class Quantiser(nnx.Module):
 
     def __init__(self, low: Any, high: Any) -> None:
         scale, zero_point = scale_and_zero_point(np.asarray(low, np.float32), np.asarray(high, np.float32))
-        self.scale, self.zero_point = Calibration(jnp.asarray(scale)), Calibration(jnp.asarray(zero_point))
+        self.scale, self.zero_point = (
+            Calibration(jax.device_put(scale)),
+            Calibration(jax.device_put(zero_point)),
+        )
 
     def codes(self, x: Float[Array, "*n"]) -> Int8[Array, "*n"]:
         return jnp.round(self._unrounded(x)).astype(jnp.int8)
@@ -36,6 +40,14 @@ class Quantiser(nnx.Module):
 
     def _unrounded(self, x: Float[Array, "*n"]) -> Float[Array, "*n"]:
         return jnp.clip(x.astype(jnp.float32) * (1 / self.scale[...]) + self.zero_point[...], LOWEST, HIGHEST)
+
+
+class BlockQuantiser(Quantiser):
+    """For a convolution's input. `correction` joins the bias, and undoes the mean shift of all rounding."""
+
+    def __init__(self, low: Any, high: Any, outputs: int) -> None:
+        super().__init__(low, high)
+        self.correction = Calibration(jax.device_put(np.zeros(outputs, np.float32)))
 
 
 def scale_and_zero_point(low: Any, high: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from flax import nnx
 
 from yolojax.files import write_atomically
 from yolojax.models.backbone import Backbone
-from yolojax.models.backbones import BUILT_IN
+from yolojax.models.catalogue import BUILT_IN
 from yolojax.models.darknet import DarknetBackbone
 from yolojax.models.detector import Detector
 from yolojax.models.int8 import add_blank_quantisers, is_quantised
@@ -26,7 +26,7 @@ _WEIGHTS_FILE = re.compile(r"weights-[0-9a-f]{12}\.safetensors")
 
 
 def save(detector: Detector, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Writes `detector` into `folder`. Whenever this is interrupted, the folder holds the old model or the new."""
+    """Writes `detector` into `folder`. If interrupted, it leaves the old model or the new, whole."""
     folder = Path(folder)
     if (folder / MODEL_FILE).exists() and not overwrite:
         raise FileExistsError(
@@ -85,7 +85,7 @@ def load_saved(folder: Path, backbone: nnx.Module | None) -> Detector:
 def _rebuilt(description: dict[str, Any], backbone: nnx.Module | None) -> Detector:
     if description["format_version"] != FORMAT_VERSION:
         raise ValueError(
-            f"format_version is {description['format_version']!r}, but this yolojax reads {FORMAT_VERSION}: upgrade it."
+            f"format_version is {description['format_version']!r}, not {FORMAT_VERSION}: upgrade yolojax."
         )
     spec, aipp = DecodeSpec(**description["spec"]), AippConfig(**description["aipp"])
     backbone = _backbone(description["architecture"]) if backbone is None else backbone

@@ -25,12 +25,15 @@ class Tap(nnx.Module):
 
 
 def layers_of(detector: Detector) -> dict[str, Any]:
-    """By name: every `ConvBlock`, and every other callable module that has weights but no modules of its own."""
+    """By name: every `ConvBlock`, and every other callable module with weights and no children."""
     modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(detector)}
 
     def is_leaf(module: nnx.Module) -> bool:
-        has_weights = any(isinstance(value, nnx.Param) for value in vars(module).values())
-        return callable(module) and has_weights and not any(nnx.iter_children(module))
+        has_weights, has_children = (
+            any(isinstance(value, kind) for value in vars(module).values())
+            for kind in (nnx.Param, nnx.Module)
+        )
+        return callable(module) and has_weights and not has_children
 
     return {
         name: module for name, module in modules.items() if isinstance(module, ConvBlock) or is_leaf(module)

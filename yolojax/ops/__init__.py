@@ -7,6 +7,7 @@ from yolojax.ops.detections import Detections
 from yolojax.ops.fused import dequantize_generate_box, postprocess
 from yolojax.ops.planes import yolo
 from yolojax.ops.preprocess import aipp
+from yolojax.ops.relaxation import relaxed_postprocess
 from yolojax.ops.spec import DecodeSpec
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "aipp_params",
     "dequantize_generate_box",
     "postprocess",
+    "relaxed_postprocess",
     "unpack_boxes",
     "yolo",
     "yolo_v3_detection_output",

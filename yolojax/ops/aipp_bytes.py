@@ -52,7 +52,7 @@ def aipp_params(configs: Sequence[AippConfig]) -> bytes:
             )
         if _header(config, len(configs)) != _header(configs[0], len(configs)):
             raise ValueError(
-                f"configs[{number}] differs from configs[0] in the format, size, swaps or colour, which a batch shares."
+                f"configs[{number}] has its own format, size, swaps or colour, which a batch shares."
             )
     return _header(configs[0], len(configs)) + b"".join(map(_image, configs))
 

@@ -4,5 +4,15 @@ from yolojax.training.loop import Listener, train
 from yolojax.training.loss import loss_terms, yolo_loss
 from yolojax.training.settings import TrainingSettings
 from yolojax.training.splits import Splits, load_splits
+from yolojax.training.suppression import suppression_loss
 
-__all__ = ["Listener", "Splits", "TrainingSettings", "load_splits", "loss_terms", "train", "yolo_loss"]
+__all__ = [
+    "Listener",
+    "Splits",
+    "TrainingSettings",
+    "load_splits",
+    "loss_terms",
+    "suppression_loss",
+    "train",
+    "yolo_loss",
+]

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
@@ -29,6 +30,11 @@ class DataParallel:
         return jax.make_array_from_process_local_data(
             NamedSharding(self._mesh, PartitionSpec("batch")), batch
         )
+
+
+def wait_for_all_processes() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("yolojax")
 
 
 def local_copy(tree: Any) -> Any:

@@ -15,6 +15,10 @@ class TrainingSettings:
     Attributes:
         batch_size: over all devices together.
         learning_rate: AdamW's peak. By default 3e-3, and less for a model of over a million weights.
+        fit_anchors: replace the anchors by ones fitted to the dataset.
+        int8_after: after this many epochs in float, calibrate int8 and train through its rounding.
+        suppression_weight: of `suppression_loss`; 0 leaves it out.
+        mixed_precision: the network's activations in bfloat16 during the step, for accelerators.
     """
 
     epochs: int = 30
@@ -23,6 +27,10 @@ class TrainingSettings:
     learning_rate: float | None = None
     weight_decay: float = 0.05
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
+    fit_anchors: bool = False
+    int8_after: int | None = None
+    suppression_weight: float = 0.0
+    mixed_precision: bool = False
 
     def __post_init__(self) -> None:
         checks.whole_number("epochs", self.epochs, 1)
@@ -30,6 +38,10 @@ class TrainingSettings:
         checks.whole_number("seed", self.seed, 0, 2**32 - 1)
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning_rate is {self.learning_rate}, but must be above 0.")
+        if self.int8_after is not None:
+            checks.whole_number("int8_after", self.int8_after, 0, self.epochs - 1)
+        if not 0 <= self.suppression_weight < math.inf:
+            raise ValueError(f"suppression_weight is {self.suppression_weight}, but must be 0 or more.")
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "TrainingSettings":

@@ -4,16 +4,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
 from yolojax.data import Batch
 from yolojax.models import Detector
 from yolojax.models.detector import Description
+from yolojax.models.int8 import is_quantised
 from yolojax.training.loss import loss_terms
 from yolojax.training.settings import TrainingSettings
+from yolojax.training.suppression import suppression_loss
 
 PEAK_LEARNING_RATE = 3e-3
+# Batch norm is frozen in int8, so nothing absorbs a large step.
+INT8_RATE_SHARE = 1 / 30
 WARM_UP_SHARE = 0.1
 MAX_GRADIENT_NORM = 10.0
 
@@ -38,6 +43,8 @@ def make_optimiser(
     weights = sum(array.size for array in jax.tree.leaves(nnx.state(detector, nnx.Param)))
     # Adam moves every weight alike, so the same rate changes a wide layer's output far more.
     peak = settings.learning_rate or PEAK_LEARNING_RATE * min(1, (1e6 / weights) ** 0.5)
+    if is_quantised(detector):
+        peak *= INT8_RATE_SHARE
     warm_up = int(steps * WARM_UP_SHARE)
     schedule = optax.warmup_cosine_decay_schedule(peak / 25, peak, warm_up, steps, peak / 100)
 
@@ -58,9 +65,15 @@ def make_step(
 
     def loss(params: Any, statistics: Any, batch: Batch) -> Any:
         model = nnx.merge(graph, params, descriptions, statistics, copy=True)
-        logits = model(model.features(batch.images))
-        terms = loss_terms(logits, batch.boxes, batch.labels, model.spec, model.size)
+        features = model.features(batch.images).astype(
+            jnp.bfloat16 if settings.mixed_precision else jnp.float32
+        )
+        arguments = model.logits(features), batch.boxes, batch.labels, model.spec, model.size
+        terms = loss_terms(*arguments)
         losses = {"loss": terms.total, **terms._asdict()}
+        if settings.suppression_weight:
+            losses["suppression"] = suppression_loss(*arguments)
+            losses["loss"] += settings.suppression_weight * losses["suppression"]
         return losses["loss"], (losses, nnx.state(model, nnx.Param, Description, ...)[2])
 
     def step(state: TrainingState, batch: Batch) -> tuple[TrainingState, dict[str, jax.Array]]:

@@ -1,10 +1,10 @@
 """Which anchors of which cells answer for each labelled box."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from yolojax.ops import DecodeSpec
 from yolojax.ops.boxes import Cell
@@ -20,10 +20,10 @@ class Targets(NamedTuple):
     assigned: Bool[Array, "m b"]
 
 
-def misfit(sizes: Float[Array, "m 2"], anchors: Float[Array, "b 2"]) -> Float[Array, "m b"]:
-    """The largest factor by which a side of each box differs from each anchor's."""
-    ratios = sizes[:, None] / anchors[None]
-    return jnp.maximum(ratios, 1 / ratios).max(axis=-1)
+def misfit(sizes: Float[ArrayLike, "m 2"], anchors: Float[ArrayLike, "b 2"]) -> Any:
+    """(M, B): the largest factor by which a side of each box differs from each anchor's. NumPy's or JAX's."""
+    ratios = sizes[:, None] / anchors[None]  # type: ignore[index]
+    return ratios.clip(1 / ratios).max(axis=-1)
 
 
 def assign(

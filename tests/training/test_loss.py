@@ -1,0 +1,86 @@
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+import yolojax as yj
+from tests.helpers import ANCHORS, assert_close, random_heads
+from yolojax.ops.boxes import Corners
+from yolojax.training import loss_terms
+from yolojax.training.loss import complete_iou
+
+SPEC, SIZE = yj.DecodeSpec(ANCHORS, classes=3), (64, 96)
+BOXES = np.float32([[[10, 8, 50, 40], [70, 30, 82, 46], [0, 0, 0, 0]]] * 4)
+LABELS = np.int32([[2, 0, -1]] * 4)
+HEADS, _ = random_heads(0, batch=(4,))
+
+
+def test_the_terms_are_what_arithmetic_gives():
+    # One cell of 8×8 pixels with one anchor of 4×4, and all logits 0: the box is (2, 2, 6, 6).
+    terms = loss_terms(
+        [np.zeros((1, 1, 1, 7), np.float32)], [[2, 2, 6, 10]], [1], yj.DecodeSpec([[(4, 4)]], 2), 8
+    )
+    proportions = 4 / np.pi**2 * (np.arctan(1) - np.arctan(0.5)) ** 2
+    expected = 1 - 0.5 + 2**2 / (4**2 + 8**2) + proportions**2 / (0.5 + proportions)
+    assert_close(tuple(terms), (expected, np.log(2), 2 * np.log(2)), 1e-6)
+
+
+@pytest.mark.parametrize("spec", [SPEC, SPEC.replace(yolo_version="V2", softmax=True, scale_x_y=1.2)])
+def test_minimising_it_makes_the_deployed_decode_give_the_labels(spec):
+    @jax.jit
+    def descend(heads):
+        def step(count, heads):
+            gradients = jax.grad(yj.yolo_loss)(heads, BOXES[0], LABELS[0], spec, SIZE)
+            return jax.tree.map(
+                lambda head, slope: head - 0.1 * (1 - count / 600) * jax.numpy.sign(slope), heads, gradients
+            )
+
+        return jax.lax.fori_loop(0, 600, step, heads)
+
+    found = yj.postprocess(descend([head[0] for head in HEADS]), np.float32(SIZE * 2), spec)
+    assert found.labels[: found.count].tolist() == [0, 2]
+    np.testing.assert_allclose(found.boxes[:2], BOXES[0, 1::-1], atol=0.2)
+
+
+def test_padding_is_masked_whatever_it_holds():
+    boxes = np.concatenate([BOXES, np.float32([[[np.nan] * 4, [5, 5, 30, 30], [9, 9, 9, 20]]] * 4)], 1)
+    labels = np.concatenate([LABELS, np.int32([[-1, -1, 1]] * 4)], 1)
+    both = jax.value_and_grad(yj.yolo_loss)
+    assert_close(both(HEADS, boxes, labels, SPEC, SIZE), both(HEADS, BOXES, LABELS, SPEC, SIZE), 1e-6)
+
+
+def test_a_repeated_box_counts_once_and_an_odd_one_still_gets_an_anchor():
+    twice = yj.yolo_loss(HEADS, BOXES[:, [0, 1, 1]], LABELS[:, [0, 1, 1]], SPEC, SIZE)
+    assert twice == pytest.approx(yj.yolo_loss(HEADS, BOXES, LABELS, SPEC, SIZE))
+    assert loss_terms(HEADS, np.float32([[[0, 5, 96, 5.5]] * 3] * 4), LABELS, SPEC, SIZE).box > 0.5
+
+
+@pytest.mark.parametrize("loss", [yj.yolo_loss, yj.suppression_loss])
+@pytest.mark.parametrize(("slots", "scale"), [(0, 1), (3, 1e4)])
+def test_gradients_are_finite_for_empty_images_and_huge_logits(loss, slots, scale):
+    heads = [head * np.float32(scale) for head in HEADS]
+    value, gradients = jax.value_and_grad(loss)(heads, BOXES[:, :slots], LABELS[:, :slots], SPEC, SIZE)
+    assert value > 0
+    assert all(np.isfinite(array).all() for array in (value, *gradients))
+
+
+def test_ciou_is_1_only_for_the_same_box():
+    first, second = (Corners.of(jax.numpy.array(box, float)) for box in ([0, 0, 2, 2], [4, 0, 6, 2]))
+    assert complete_iou(first, first) == pytest.approx(1)
+    assert complete_iou(first, second) == pytest.approx(-16 / 40)
+
+
+def test_a_sharded_batch_gives_the_same_loss():
+    mesh = jax.make_mesh((4,), ("batch",))
+    sharded = jax.device_put((HEADS, BOXES, LABELS), NamedSharding(mesh, PartitionSpec("batch")))
+    with jax.set_mesh(mesh):
+        loss = float(yj.yolo_loss(*sharded, SPEC, SIZE))
+    assert loss == pytest.approx(yj.yolo_loss(HEADS, BOXES, LABELS, SPEC, SIZE))
+
+
+def test_mistakes_are_named_and_an_unknown_label_is_never_trained_on():
+    with pytest.raises(ValueError, match=r"boxes has shape \(4, 3, 4\) and labels \(4, 2\)"):
+        yj.yolo_loss(HEADS, BOXES, LABELS[:, :2], SPEC, SIZE)
+    with pytest.raises(ValueError, match="background"):
+        yj.yolo_loss(HEADS, BOXES, LABELS, SPEC.replace(yolo_version="V2", background=True), SIZE)
+    assert np.isnan(yj.yolo_loss(HEADS, BOXES, LABELS + 1, SPEC, SIZE))

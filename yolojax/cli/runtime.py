@@ -1,0 +1,48 @@
+"""What the commands set up for their own process, and a library must leave to its user."""
+
+import os
+from typing import Annotated
+
+import platformdirs
+import typer
+
+MAX_CACHE_BYTES = 1 << 30
+
+Distributed = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT,N,I|auto",
+        help="Be process I of N, whose process 0 is at HOST:PORT. `auto` asks Slurm, Open MPI or the like.",
+    ),
+]
+
+
+def cache_compilations() -> None:
+    """A second run then compiles nothing. JAX reads these when it is imported, and the user's own win."""
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": platformdirs.user_cache_path("yolojax") / "compiled",
+        "JAX_COMPILATION_CACHE_MAX_SIZE": MAX_CACHE_BYTES,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0.2,
+    }
+    for name, value in settings.items():
+        os.environ.setdefault(name, str(value))
+
+
+def join(distributed: str | None) -> bool:
+    """Joins the job, if there is one. Says whether this is the process that prints and writes."""
+    import jax
+
+    if distributed == "auto":
+        jax.distributed.initialize()
+    elif distributed is not None:
+        address, *numbers = distributed.split(",")
+        if (
+            ":" not in address
+            or len(numbers) != 2
+            or not all(map(str.isdecimal, numbers))
+            or int(numbers[1]) >= int(numbers[0])
+        ):
+            raise ValueError(f"--distributed is {distributed!r}, but must be like node1:1234,4,0 or auto.")
+        # Left alone, the first process would listen on every interface.
+        jax.distributed.initialize(address, *map(int, numbers), coordinator_bind_address=address)  # type: ignore[misc]
+    return jax.process_index() == 0

@@ -1,0 +1,49 @@
+"""A loss on what is left after the deployed thresholds and NMS."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from yolojax.data.resizing import height_and_width
+from yolojax.ops import DecodeSpec
+from yolojax.ops.batching import mapped
+from yolojax.ops.boxes import Corners, iou
+from yolojax.ops.relaxation import Relaxed, relaxed_postprocess
+from yolojax.training.loss import checked_labels
+
+MATCH_IOU = 0.5
+_TINY = 1e-3  # bounds the loss of a box that is hopelessly lost, and so its gradient
+
+
+def suppression_loss(
+    logits: Any,
+    boxes: Any,
+    labels: Any,
+    spec: DecodeSpec,
+    size: Any,
+    temperature: Any = 0.1,
+    candidates: int = 128,
+) -> Float[Array, ""]:
+    """Asks that each object's best box survive, and that no other box survive with a high score.
+
+    As in AP, an object's best box is the highest-scoring one of its class above IoU 0.5. The loss is
+    −log(keep) for those and −log(1 − keep · score) for the rest, with `keep` from
+    `relaxed_postprocess`, for each object. Add it to `yolo_loss`, whose arguments it takes.
+    """
+    img_info = np.float32(height_and_width(size) * 2)
+    found = relaxed_postprocess(logits, img_info, spec, temperature, candidates)
+    batch = found.keep.shape[:-1]
+    boxes, labels = checked_labels(boxes, labels, batch)
+    return mapped(_one_image, len(batch))(found, boxes, labels).sum() / jnp.maximum((labels >= 0).sum(), 1)
+
+
+def _one_image(found: Relaxed, boxes: Float[Array, "m 4"], labels: Int[Array, " m"]) -> Float[Array, ""]:
+    overlap = iou(Corners.of(lax.stop_gradient(found.boxes)[:, None]), Corners.of(boxes[None]))
+    overlap = jnp.where(found.labels[:, None] == labels[None], overlap, 0)
+    matches = (overlap > MATCH_IOU) & (overlap == overlap.max(axis=1, keepdims=True))
+    is_best = (matches & (jnp.cumsum(matches, axis=0) == 1)).any(axis=1)
+    likelihood = jnp.where(is_best, found.keep, 1 - found.keep * found.scores)
+    return -jnp.log(_TINY + (1 - _TINY) * likelihood).sum()
