@@ -26,7 +26,8 @@ def assert_agrees(backend, operator, *args, atol=1e-3):
     compiled = jax.jit(functools.partial(operator, backend=backend)).lower(*args).compile()
     assert f"yolojax_{backend}" in compiled.as_text()
     results = compiled(*args)
-    assert_close(results, jax.jit(functools.partial(operator, backend="jax"))(*args), atol)
+    on_cpu = jax.device_put(args, jax.devices("cpu")[0])
+    assert_close(results, jax.jit(functools.partial(operator, backend="jax"))(*on_cpu), atol)
     return results
 
 

@@ -28,7 +28,7 @@ def call(
     import numpy as np
 
     needed = device_for(backend).platform
-    default = jax.config.jax_default_device or jax.default_backend()
+    default = jax.default_device.value or jax.default_backend()
     if (current := getattr(default, "platform", default)) != needed:
         raise ValueError(
             f"The {backend} kernels are called from the {needed}, but JAX computes on the {current}. "

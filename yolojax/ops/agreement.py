@@ -1,7 +1,7 @@
 """Compares a backend's kernels with pure JAX on generated inputs: the first thing to run on a device."""
 
 import functools
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -47,27 +47,25 @@ class Comparison(NamedTuple):
 
 
 def compare_with_jax(backend: str, repeats: int = 5) -> Iterator[Comparison]:
-    """Runs each operator both ways on one device. A time is the best of `repeats` compiled calls."""
+    """Expected values come from JAX on the CPU. Both times are the best of `repeats` calls on the device."""
     native.library_path(backend)  # refuses "jax", which would agree with itself
     device, random = native.device_for(backend), np.random.default_rng(0)
     for case in (*_aipp_cases(random), *_yolo_cases(random), *_box_cases(random)):
+        in_jax, by_kernel = (
+            jax.jit(functools.partial(case.operator, backend=each)) for each in ("jax", backend)
+        )
         with jax.default_device(device):
             args = jax.device_put(case.args, device)
-            (expected, jax_seconds), (actual, kernel_seconds) = (
-                _timed(jax.jit(functools.partial(case.operator, backend=each)), args, repeats)
-                for each in ("jax", backend)
-            )
+            # A GPU's own exp has another last bit, which would reorder boxes of nearly equal score.
+            actual, expected = by_kernel(*args), in_jax(*jax.device_put(args, jax.devices("cpu")[0]))
+            seconds = [_best_time(function, args, repeats) for function in (in_jax, by_kernel)]
         difference = max(jax.tree.leaves(jax.tree.map(_difference, actual, expected)))
-        yield Comparison(case.name, difference, case.tolerance, jax_seconds, kernel_seconds)
+        yield Comparison(case.name, difference, case.tolerance, *seconds)
 
 
-def _timed(function: Callable, args: Any, repeats: int) -> tuple[Any, float]:
-    results, seconds = jax.block_until_ready(function(*args)), []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        jax.block_until_ready(function(*args))
-        seconds.append(time.perf_counter() - start)
-    return results, min(seconds)
+def _best_time(function: Callable, args: Any, repeats: int) -> float:
+    jax.block_until_ready(function(*args))  # compiles
+    return min(timeit.repeat(lambda: jax.block_until_ready(function(*args)), number=1, repeat=repeats))
 
 
 def _difference(actual: Any, expected: Any) -> float:
@@ -119,7 +117,7 @@ def _box_cases(random: np.random.Generator) -> Iterator[Case]:
     ]
 
     def scan(heads: Any, img_info: Any, backend: str) -> Any:
-        thresholds = {"obj_threshold": 0.1, "score_threshold": 0.1}
+        thresholds: dict[str, Any] = {"obj_threshold": 0.1, "score_threshold": 0.1}
         return yolo_v3_detection_output(
             heads, img_info, biases=ANCHORS, grids=GRIDS, backend=backend, **thresholds
         )

@@ -50,10 +50,10 @@ def checked_params(
 
     shared, each = read_params(np.ascontiguousarray(params))
     size = output_size or tuple(int(sides[0]) for sides in output_sizes(each))
-    for holds, demand in rules(shared, each, shape[-3:], size):  # type: ignore[arg-type]
+    for holds, demand in rules(shared, each, shape[-3:], size):
         if not holds:
             raise ValueError(f"params does not fit images of shape {shape}: {demand}.")
-    return params, size  # type: ignore[return-value]
+    return params, size
 
 
 @functools.partial(jax.jit, static_argnames=("size", "dtype", "layout", "backend"))
