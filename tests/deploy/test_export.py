@@ -208,8 +208,7 @@ def test_layers_that_overflow_float16_are_named(tmp_path):
     detector.backbone.stem.kernel[...] *= 1e7
     weights, outputs = yj.export(detector, tmp_path, soc=RAW).notes[1:]
     assert weights.startswith("The weights of backbone.stem (")
-    assert outputs.startswith("The outputs of")
-    assert "backbone.depthwise (" in outputs
+    assert outputs.startswith("The outputs of backbone.stem (")
 
 
 def test_convert_sh_gives_atc_its_arguments_from_any_folder(bundles, tmp_path):
