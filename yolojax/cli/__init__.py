@@ -31,10 +31,11 @@ app.command("verify")(verify.command)
 app.add_typer(kernels.app, name="kernels")
 
 
-def _show_version(asked: bool) -> None:
+def _show_version(asked: bool) -> bool:
     if asked:
         print(f"yolojax {importlib.metadata.version('yolojax')}")
         raise typer.Exit
+    return asked
 
 
 @app.callback()

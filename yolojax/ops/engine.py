@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Float32
 
 from yolojax.ops.batching import mapped, over_batch
-from yolojax.ops.boxes import Frame, decode, to_pixels
+from yolojax.ops.boxes import to_pixels
 from yolojax.ops.detections import Detections
-from yolojax.ops.heads import Head, cell_at
+from yolojax.ops.gathering import box_at
+from yolojax.ops.heads import Head
 from yolojax.ops.platforms import by_platform
 from yolojax.ops.rounding import with_gradient_of
 from yolojax.ops.schedules import Parallel, Serial
@@ -82,21 +83,8 @@ def _gather(
     heads: Sequence[Head], img_info: Float32[Array, "4"], spec: DecodeSpec, found: Detections, cells: Array
 ) -> Detections:
     """One image's `found` again, as a differentiable function of its heads."""
-    frame = Frame.of(img_info, spec.resize)
-
-    def slot(scan_index: Int32[Array, ""], label: Int32[Array, ""], valid: Bool[Array, ""]) -> Any:
-        box_and_score = jnp.zeros(5, jnp.float32)
-        for number, head in enumerate(heads):
-            is_mine = valid & (scan_index >= 0) & (scan_index < head.cells)
-            cell = cell_at(jnp.where(is_mine, scan_index, 0), head.grid)
-            fields = head.read((), cell, label, used=is_mine)
-            box = to_pixels(decode(fields.offsets, cell, head.grid, frame, spec, number), img_info)
-            score = fields.objectness * (fields.classes[0] if spec.nms == "per_class" else 1)
-            box_and_score = jnp.where(is_mine, jnp.stack([*box, score]), box_and_score)
-            scan_index -= head.cells
-        return box_and_score[:4], box_and_score[4]
-
-    boxes, scores = jax.vmap(slot)(cells, found.labels, found.valid)
+    kept = jax.vmap(functools.partial(box_at, heads, img_info, spec))(cells, found.labels, found.valid)
+    boxes = jnp.where(found.valid[:, None], to_pixels(kept.corners, img_info).stacked(), 0)
     return found._replace(
-        boxes=with_gradient_of(found.boxes, boxes), scores=with_gradient_of(found.scores, scores)
+        boxes=with_gradient_of(found.boxes, boxes), scores=with_gradient_of(found.scores, kept.score(spec))
     )

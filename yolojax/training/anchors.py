@@ -25,7 +25,7 @@ def box_sizes(detector: Detector, dataset: Dataset) -> Float[np.ndarray, "boxes 
 def coverage(sizes: Float[np.ndarray, "boxes 2"], anchors: Any) -> float:
     """The share of boxes that some anchor fits."""
     return (
-        float(np.mean(misfit(sizes, np.concatenate(anchors)).min(axis=1) <= MAX_MISFIT))
+        float(np.mean(misfit(sizes, np.concatenate(anchors, dtype=float)).min(axis=1) <= MAX_MISFIT))
         if len(sizes)
         else 1.0
     )
