@@ -1,0 +1,27 @@
+"""What the studies and the benchmark share: the data, and tables."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import yolojax as yj
+
+DATA = Path(os.environ.get("YOLOJAX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+WEIGHTS = DATA / "darknet" / "yolo-fastest-1.1.weights"
+COCO128 = DATA / "coco128" / "data.yaml"
+BCCD = DATA / "bccd"
+
+
+def yolo_fastest() -> yj.Detector:
+    if not WEIGHTS.exists():
+        raise SystemExit(f"This needs Yolo-Fastest, coco128 and BCCD in {DATA}. Set YOLOJAX_TEST_DATA.")
+    return yj.load(WEIGHTS)
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_heading(headings: Sequence[str]) -> None:
+    print_row(headings)
+    print_row(["---"] * len(headings))
