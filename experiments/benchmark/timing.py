@@ -11,7 +11,7 @@ import numpy as np
 ROUNDS = 7
 ROUND_SECONDS = 0.08
 # Thread pools spin for a while after their last task, and would slow whoever comes next.
-PAUSE_SECONDS = 0.03
+PAUSE_SECONDS = 0.1
 HEADINGS = ("Work", "Ours", "Fastest peer", "Its time", "Ratio (range)", "Goal", "First call", "Memory")
 
 
@@ -33,6 +33,7 @@ def measure(row: Row) -> list[str]:
     first_call, result = _timed(ours)
     for peer in row.peers.values():
         row.check(result, peer())
+    del result
     contenders = {"ours": ours, **row.peers}
     calls = {name: max(1, int(ROUND_SECONDS / _timed(run)[0])) for name, run in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}

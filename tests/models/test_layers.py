@@ -43,6 +43,12 @@ def test_the_cpus_convolutions_are_xlas(size, stride, padding, groups):
     kernel = RANDOM.normal(size=(size, size, 4 // groups, 4)).astype(np.float32)
     ours = value_and_gradients(lambda *args: convolve(*args, stride, padding, groups), X, kernel)
     assert_close(ours, value_and_gradients(plain, X, kernel))
+    assert_close(
+        jax.jit(convolve, static_argnums=(2, 3, 4))(
+            *map(jax.numpy.asarray, (X[:1], kernel)), stride, padding, groups
+        ),
+        ours[0][:1],
+    )
 
 
 @pytest.mark.parametrize(("size", "stride", "padding"), [(2, 2, (0, 1)), (2, 1, (0, 1)), (5, 1, (2, 2))])

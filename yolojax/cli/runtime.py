@@ -1,12 +1,15 @@
 """What the commands set up for their own process, and a library must leave to its user."""
 
+import ctypes
 import os
+import platform
 from typing import Annotated
 
 import platformdirs
 import typer
 
 MAX_CACHE_BYTES = 1 << 30
+_MALLOC_OPTIONS = {-8: 1, -4: 0, -1: 2**31 - 1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 
 Distributed = Annotated[
     str | None,
@@ -26,6 +29,17 @@ def cache_compilations() -> None:
     }
     for name, value in settings.items():
         os.environ.setdefault(name, str(value))
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse freed memory. Call it before JAX starts its threads.
+
+    XLA allocates each step's scratch space anew. A block that large goes back to the system every
+    time, and a third of a CPU's training step is then page faults.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def join(distributed: str | None) -> bool:

@@ -54,6 +54,7 @@ def command(
 
     Example: `yolojax train yolo-fastest-1.1.weights cells/data.yaml --out runs/cells --epochs 30`
     """
+    runtime.keep_freed_memory()
     from yolojax.models.loading import aipp_for, is_untrained, load_for_training
     from yolojax.training import TrainingSettings, load_splits
     from yolojax.training.checkpoint import read_record

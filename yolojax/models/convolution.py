@@ -27,7 +27,13 @@ def convolve(x: Maps, kernel: Kernel, stride: int, padding: int, groups: int) ->
         if groups == x.shape[-1] == kernel.shape[-1] and padding < size:
             return _depthwise(x, kernel[:, :, 0], stride, padding)
         if (size, stride, padding, groups) == (1, 1, 0, 1):
-            return x @ kernel[0, 0]
+            # With more axes than two, the kernel's gradient would transpose `x` first.
+            return (x.reshape(-1, x.shape[-1]) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
+        if groups == 1 and size == 3 and len(x) == 1 and x.shape[-1] <= 4:
+            # A first layer has too few channels for XLA's convolution, and one image's patches stay in cache.
+            rows = _shifts(_padded(x, padding), 1, size, stride)
+            patches = jnp.concatenate([tap for row in rows for tap in _shifts(row, 2, size, stride)], axis=-1)
+            return patches @ kernel.reshape(-1, kernel.shape[-1])
         return plain(x, kernel)
 
     return by_platform(x, kernel, cpu=on_cpu, accelerator=plain)

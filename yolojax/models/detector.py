@@ -9,7 +9,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
-from yolojax import ops
+from yolojax import native, ops
 from yolojax.data import Camera
 from yolojax.models.backbone import Backbone
 from yolojax.models.cameras import camera_for, likeliest_standard
@@ -152,7 +152,10 @@ class Detector(nnx.Module):
         It runs in inference mode, whichever mode the detector is in. `spec` replaces its own.
         `backend` runs the pre- and post-processing: pure JAX, or compiled kernels.
         """
-        return detect_images(self, images, self.spec if spec is None else spec, deployed(backend))
+        device = None if backend == "jax" else native.device_for(backend)
+        return detect_images(
+            self, images, self.spec if spec is None else spec, deployed(backend), device=device
+        )
 
     def renew_heads(self, names: Sequence[str], *, rngs: nnx.Rngs) -> None:
         """Keeps the backbone, and gives it untrained heads for other classes."""

@@ -1,7 +1,9 @@
 """Runs a detector on a list of images: letterbox on the host, then one compiled program."""
 
 import functools
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from yolojax.data import letterbox
 from yolojax.ops import DecodeSpec, Detections
 
-# How many images a device takes in one call. Any number of images then needs few compilations.
-_IMAGES_A_CALL = {"cpu": 1}
-_IMAGES_A_CALL_ELSEWHERE = 32
+# The most that an accelerator takes in one call, in powers of two, so that few sizes are compiled.
+_IMAGES_A_CALL = 32
+_MAX_WORKERS = 16
 
 Pipeline = Callable[[Any, jax.Array, jax.Array, DecodeSpec], Detections]
 
@@ -34,29 +36,45 @@ def detect_images(
     spec: DecodeSpec,
     pipeline: Pipeline,
     fit: Callable = letterbox,
+    device: Any = None,
 ) -> Detections:
-    """`pipeline` on each of `images`, after `fit` has brought it to the network's size."""
+    """`pipeline` on each of `images`, after `fit` has brought it to the network's size.
+
+    It runs on `device`, or else on all of this process's.
+    """
     if getattr(images, "ndim", 4) != 4:
         raise ValueError(f"images has shape {images.shape}, but must be a list of images: pass [image].")
     images, size = [np.asarray(image) for image in images], detector.size
     if not images:
-        nothing = detect_images(detector, [np.zeros((*size, 3), np.uint8)], spec, pipeline, fit)
+        nothing = detect_images(detector, [np.zeros((*size, 3), np.uint8)], spec, pipeline, fit, device)
         return Detections(*(array[:0] for array in nothing))
 
-    devices = tuple(jax.local_devices()[: len(images)])
-    most = _IMAGES_A_CALL.get(devices[0].platform, _IMAGES_A_CALL_ELSEWHERE)
-    each = min(most, 1 << (-(-len(images) // len(devices)) - 1).bit_length())
+    devices = (device,) if device else tuple(jax.local_devices()[: len(images)])
+    is_cpu = devices[0].platform == "cpu"
+    each = 1 if is_cpu else min(_IMAGES_A_CALL, 1 << (-(-len(images) // len(devices)) - 1).bit_length())
+    chunk = each * len(devices)
     arrays, structure = jax.tree.flatten((detector, spec))
     run, place = _program(structure, pipeline, devices)
     arrays = place(arrays)
 
-    # Calls return at once, so the next images are letterboxed while the last are in the network.
-    results = []
-    for start in range(0, len(images), chunk := each * len(devices)):
-        fitted = [fit(image, size, spec.resize) for image in images[start : start + chunk]]
+    def start(first: int) -> Detections:
+        fitted = [fit(image, size, spec.resize) for image in images[first : first + chunk]]
         fitted += fitted[-1:] * (chunk - len(fitted))
-        results.append(run(arrays, *(np.stack(part) for part in zip(*fitted, strict=True))))
+        with jax.default_device(device):
+            return run(arrays, *(np.stack(part) for part in zip(*fitted, strict=True)))
+
+    # The first call compiles, once. After it, whole images side by side keep a CPU's cores busier
+    # than one image's small layers can.
+    results, others = [start(0)], range(chunk, len(images), chunk)
+    results += (
+        _workers().map(lambda first: jax.device_get(start(first)), others) if is_cpu else map(start, others)
+    )
     return Detections(*(np.concatenate(parts)[: len(images)] for parts in zip(*results, strict=True)))
+
+
+@functools.cache
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(_MAX_WORKERS, os.cpu_count() or 1))
 
 
 @functools.lru_cache(maxsize=32)
@@ -68,7 +86,7 @@ def _program(structure: Any, pipeline: Pipeline, devices: tuple) -> tuple[Callab
         detector.eval()  # a copy: the caller's keeps its mode
         return pipeline(detector, pixels, img_info, spec)
 
-    if jax.local_device_count() == 1:
+    if jax.local_devices() == [devices[0]]:
         return jax.jit(run), lambda arrays: arrays
     mesh, whole, batch = Mesh(np.array(devices), "batch"), PartitionSpec(), PartitionSpec("batch")
     sharded = jax.shard_map(run, mesh=mesh, in_specs=(whole, batch, batch), out_specs=batch, check_vma=False)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32, Integer, ScalarLike, Shaped
+from jaxtyping import Array, Bool, Float, Float32, Int32, Integer, ScalarLike, Shaped
 
 from yolojax.ops.activations import Mode, probabilities
 from yolojax.ops.boxes import Cell, Offsets
@@ -63,13 +63,16 @@ class Logits(Frozen):
     def cells(self) -> int:
         return math.prod(self.values.shape[-4:-1])
 
-    def objectness(self) -> Float32[Array, "*n cells"]:
-        """Of every cell, in scan order. XLA fuses this, and reads only the columns that it needs."""
-        logits = self.values.astype(jnp.float32)
+    def passes(self, threshold: Float32[Array, " n"]) -> Bool[Array, "n cells"]:
+        """Whose objectness is above each image's threshold, in scan order. XLA reads only that column."""
+        batch, height, width, anchors, fields = self.values.shape
+        logits = self.values.reshape(batch, height * width, anchors, fields).astype(jnp.float32)
         if self.scale is not None and self.zero_point is not None:
-            logits = (logits - self.zero_point[..., None, None, :, :]) * self.scale[..., None, None, :, :]
+            logits = (logits - self.zero_point[:, None]) * self.scale[:, None]
+        logits = logits.reshape(batch, self.cells, fields)
         objectness, _ = probabilities(logits[..., 4], logits[..., 5:], self.mode)
-        return self._stored(jnp.moveaxis(objectness, -1, -3).reshape(*objectness.shape[:-3], self.cells))
+        passes = self._stored(objectness) > threshold[:, None]
+        return passes.reshape(batch, height * width, anchors).swapaxes(1, 2).reshape(batch, self.cells)
 
     def read(self, image: Index, cell: Cell, label: Array | None = None, used: ScalarLike = True) -> Fields:
         """One cell, with all its classes or only `label`. One that is not `used` passes no gradient."""
@@ -115,8 +118,8 @@ class Planes(Frozen):
     def cells(self) -> int:
         return self.anchors * math.prod(self.grid)
 
-    def objectness(self) -> Float32[Array, "*n cells"]:
-        return self.obj[..., : self.cells].astype(jnp.float32)
+    def passes(self, threshold: Float32[Array, " n"]) -> Bool[Array, "n cells"]:
+        return self.obj[:, : self.cells].astype(jnp.float32) > threshold[:, None]
 
     def read(self, image: Index, cell: Cell, label: Array | None = None, used: ScalarLike = True) -> Fields:
         def value(array: Array, *index: Array | int) -> Array:

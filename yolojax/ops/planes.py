@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from yolojax import native
@@ -73,19 +74,22 @@ def _split(
     x: Float[Array, "channels h w"], boxes: Any, mode: Mode, channel_order: str
 ) -> tuple[Array, Array, Array]:
     area = x.shape[1] * x.shape[2]
-    if channel_order == "field_major":
-        fields = x.reshape(-1, boxes, area)
-    else:
-        fields = x.reshape(boxes, -1, area).swapaxes(0, 1)
-    fields = fields.astype(jnp.float32)
+    # Runs of cells that lie together in `x`, each as (fields, cells).
+    runs = x.reshape(1, -1, boxes * area) if channel_order == "field_major" else x.reshape(boxes, -1, area)
+    runs = runs.astype(jnp.float32)
 
-    def stored(values: Array, *shape: int) -> Array:
-        values = values.astype(x.dtype).reshape(shape)
-        return jnp.pad(values, [(0, 0)] * (len(shape) - 1) + [(0, padded(shape[-1]) - shape[-1])])
+    def stored(parts: Any) -> Array:
+        """Joined along the last axis, and padded. Written in place, which is faster than a concatenation."""
+        length = parts[0].shape[-1]
+        plane = jnp.zeros((*parts[0].shape[:-1], padded(len(parts) * length)), x.dtype)
+        for number, part in enumerate(parts):
+            plane = lax.dynamic_update_slice_in_dim(plane, part.astype(x.dtype), number * length, -1)
+        return plane
 
-    coord = jnp.concatenate([jax.nn.sigmoid(fields[:2]), fields[3:4], fields[2:3]])
-    objectness, classes = probabilities(fields[4], fields[5:], mode, axis=0)
-    return stored(coord, -1, area), stored(objectness, boxes * area), stored(classes, -1, boxes * area)
+    box = runs[:, :4].swapaxes(0, 1).reshape(4, boxes, area)
+    coord = jnp.concatenate([jax.nn.sigmoid(box[0]), jax.nn.sigmoid(box[1]), box[3], box[2]])
+    objectness, classes = zip(*(probabilities(run[4], run[5:], mode, axis=0) for run in runs), strict=True)
+    return stored([coord]), stored(objectness), stored(classes)
 
 
 def split_by_kernel(

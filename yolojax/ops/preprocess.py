@@ -12,7 +12,7 @@ from yolojax.ops import checks
 from yolojax.ops.aipp_config import AippConfig
 from yolojax.ops.aipp_dynamic import checked_params, dynamic_aipp
 from yolojax.ops.aipp_kernel import static_by_kernel
-from yolojax.ops.aipp_keys import BYTES_A_PIXEL, GREY, NV12, XRGB
+from yolojax.ops.aipp_keys import BYTES_A_PIXEL, GREY, NV12, RGB, XRGB
 from yolojax.ops.batching import mapped
 from yolojax.ops.dispatch import with_jax_gradient
 from yolojax.ops.pixel_arithmetic import Conversion, Normalisation, transform
@@ -95,16 +95,34 @@ def fitted_to(shape: tuple[int, ...], config: AippConfig, dtype: np.dtype) -> Ai
 def _one_image(
     image: Shaped[Array, "rows w depth"], config: AippConfig, dtype: np.dtype, layout: str
 ) -> Array:
-    channel_axis = 0 if layout == "NCHW" else 2
+    normalisation = (
+        None if dtype == np.uint8 else Normalisation(config.mean_chn, config.min_chn, config.var_reci_chn)
+    )
+    if layout == "NHWC" and config.input_format == RGB and not (config.csc_switch or config.rbuv_swap_switch):
+        features = transform([_cropped(image, config)], None, normalisation, dtype)
+    else:
+        features = _by_planes(image, config, normalisation, dtype)
+        if layout == "NHWC":
+            features = features.reshape(3, -1).T.reshape(*features.shape[1:], 3)
 
+    borders = [config.borders[:2], config.borders[2:]]
+    borders.insert(0 if layout == "NCHW" else 2, (0, 0))
+    stored = np.uint8 if dtype == np.uint8 else np.float16
+    fill = np.float32(config.padding_value if config.padding else 0).astype(stored)
+    return jnp.pad(features, borders, constant_values=fill.astype(dtype))
+
+
+def _by_planes(
+    image: Shaped[Array, "rows w depth"],
+    config: AippConfig,
+    normalisation: Normalisation | None,
+    dtype: np.dtype,
+) -> Shaped[Array, "3 _h _w"]:
     def by_channel(values: Array) -> Array:
-        return jnp.expand_dims(values, [axis for axis in range(3) if axis != channel_axis])
+        return values[:, None, None, None]
 
     order = stored_order(config.input_format, config.rbuv_swap_switch)
-    planes = [
-        jnp.expand_dims(_cropped(plane, config), channel_axis) for plane in _stored_planes(image, config)
-    ]
-    conversion = normalisation = None
+    planes, conversion = [plane[None] for plane in _stored_planes(image, config)], None
     if config.csc_switch:
         # A swap moves the matrix's columns, so the input biases stay with the stored bytes.
         columns = [by_channel(config.matrix[:, column]) for column in order]
@@ -113,20 +131,10 @@ def _one_image(
         else:
             conversion = Conversion(columns, [0.0] * 3, by_channel(config.output_bias))
     else:
-        planes = [jnp.concatenate([planes[channel] for channel in order], channel_axis)]
-    if dtype != np.uint8:
-        normalisation = Normalisation(
-            *map(by_channel, (config.mean_chn, config.min_chn, config.var_reci_chn))
-        )
-    features = transform(planes, conversion, normalisation, dtype)
-
-    top, bottom, left, right = config.borders
-    borders = [(top, bottom), (left, right)]
-    borders.insert(channel_axis, (0, 0))
-    fill = np.float32(config.padding_value if config.padding else 0).astype(
-        np.uint8 if dtype == np.uint8 else np.float16
-    )
-    return jnp.pad(features, borders, constant_values=fill.astype(dtype))
+        planes = [jnp.concatenate(jnp.broadcast_arrays(*(planes[channel] for channel in order)))]
+    features = transform(planes, conversion, jax.tree.map(by_channel, normalisation), dtype)
+    height, width = (config.crop_size_h, config.crop_size_w) if config.crop else config.source_size
+    return features.reshape(3, -1, features.shape[-1])[:, :height, :width]
 
 
 def stored_order(input_format: str, swapped: bool) -> tuple[int, int, int]:
@@ -136,18 +144,33 @@ def stored_order(input_format: str, swapped: bool) -> tuple[int, int, int]:
     return (0, 2, 1) if input_format == NV12 else (2, 1, 0)
 
 
-def _stored_planes(image: Shaped[Array, "rows w depth"], config: AippConfig) -> list[Shaped[Array, "h w"]]:
-    if config.input_format == GREY:
-        return [image[..., 0], *[jnp.zeros_like(image[..., 0])] * 2]
+def _stored_planes(
+    image: Shaped[Array, "rows w depth"], config: AippConfig
+) -> list[Shaped[Array, "groups _rows _w"]]:
+    """Cropped, with the rows in groups that share their colour: pairs in NV12, and otherwise single rows."""
     if config.input_format == NV12:
         luma, chroma = jnp.split(image[..., 0], [config.src_image_size_h])
-        return [luma, *(chroma[:, first::2].repeat(2, axis=1).repeat(2, axis=0) for first in range(2))]
+        if config.crop:  # to whole 2×2 blocks
+            top, left = config.load_start_pos_h // 2, config.load_start_pos_w
+            rows = slice(top, top + (config.crop_size_h + 1) // 2)
+            columns = slice(left, left + config.crop_size_w + config.crop_size_w % 2)
+            luma, chroma = luma[2 * rows.start : 2 * rows.stop, columns], chroma[rows, columns]
+        # Each byte fills in for its neighbour: unlike a repeat, this reads whole vectors.
+        is_v = (np.arange(chroma.shape[1]) % 2 == 1)[None]
+        u, v = (
+            jnp.where(is_v, jnp.roll(chroma, 1, 1), chroma),
+            jnp.where(is_v, chroma, jnp.roll(chroma, -1, 1)),
+        )
+        return [luma.reshape(len(chroma), 2, -1), u[:, None], v[:, None]]
+    pixels = _cropped(image, config)[:, None]
+    if config.input_format == GREY:
+        return [pixels[..., 0], *[jnp.zeros_like(pixels[..., 0])] * 2]
     first = int(config.input_format == XRGB and config.ax_swap_switch)
-    return [image[..., first + channel] for channel in range(3)]
+    return [pixels[..., first + channel] for channel in range(3)]
 
 
-def _cropped(plane: Shaped[Array, "h w"], config: AippConfig) -> Shaped[Array, "rows columns"]:
+def _cropped(image: Shaped[Array, "h w depth"], config: AippConfig) -> Shaped[Array, "rows columns depth"]:
     if not config.crop:
-        return plane
+        return image
     top, left = config.load_start_pos_h, config.load_start_pos_w
-    return plane[top : top + config.crop_size_h, left : left + config.crop_size_w]
+    return image[top : top + config.crop_size_h, left : left + config.crop_size_w]

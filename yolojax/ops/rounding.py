@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32
 
+from yolojax.ops.platforms import by_platform
+
 HALF_MAX = 65504.0
 _SMALLEST_NORMAL_HALF = 2.0**-14
 _SUBNORMAL_STEP = 2.0**-24
@@ -25,8 +27,16 @@ def _(primals: Any, tangents: Any) -> Any:
 
 def round_to_half(x: Float32[Array, "*n"]) -> Float32[Array, "*n"]:
     """The nearest float16, still as float32."""
-    # XLA may drop a cast to float16 and back, and `reduce_precision` alone flushes subnormals.
-    known = lax.stop_gradient(x)
-    subnormal = jnp.round(known * (1 / _SUBNORMAL_STEP)) * _SUBNORMAL_STEP
-    normal = lax.reduce_precision(known, exponent_bits=5, mantissa_bits=10)
-    return with_gradient_of(jnp.where(jnp.abs(known) < _SMALLEST_NORMAL_HALF, subnormal, normal), x)
+    rounded = by_platform(lax.stop_gradient(x), cpu=_cast_and_back, accelerator=_rounded_by_arithmetic)
+    return with_gradient_of(rounded, x)
+
+
+def _cast_and_back(x: Float32[Array, "*n"]) -> Float32[Array, "*n"]:
+    return x.astype(jnp.float16).astype(jnp.float32)
+
+
+def _rounded_by_arithmetic(x: Float32[Array, "*n"]) -> Float32[Array, "*n"]:
+    # On an accelerator XLA may drop the two casts, and `reduce_precision` alone flushes subnormals.
+    subnormal = jnp.round(x * (1 / _SUBNORMAL_STEP)) * _SUBNORMAL_STEP
+    normal = lax.reduce_precision(x, exponent_bits=5, mantissa_bits=10)
+    return jnp.where(jnp.abs(x) < _SMALLEST_NORMAL_HALF, subnormal, normal)

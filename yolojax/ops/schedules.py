@@ -18,6 +18,8 @@ from yolojax.ops.platforms import as_one_kernel
 Tree = TypeVar("Tree")
 Count = Int32[Array, ""]
 
+_BLOCK = 32  # flags that one vector instruction can find empty
+
 
 def take(buffers: Tree, index: ScalarLike) -> Tree:
     return jax.tree.map(
@@ -46,6 +48,10 @@ def _indices(size: int) -> Int32[Array, " size"]:
     return jnp.arange(size, dtype=jnp.int32)
 
 
+def _zeros(shapes: Any, *leading: int) -> Any:
+    return jax.tree.map(lambda like: jnp.zeros((*leading, *like.shape), like.dtype), shapes)
+
+
 def _capacity(buffers: Any) -> int:
     return len(jax.tree.leaves(buffers)[0])
 
@@ -60,15 +66,17 @@ class Serial:
 
     @staticmethod
     def images(function: Callable, count: int, scratch: Any, blank: Tree) -> Tree:
-        """Stacks the first results of `function(image, scratch)`. Its second is the scratch, to reuse."""
+        """Stacks the first results of `function(image, scratch)`. Its second is the scratch, to reuse.
+
+        `scratch` and `blank` give the shapes of the scratch and of one result.
+        """
 
         def step(image: Array, state: Any) -> Any:
             result, scratch = function(image, state[1])
             return put(state[0], image, result), scratch
 
         def run() -> Tree:
-            results = jax.tree.map(lambda array: jnp.zeros((count, *array.shape), array.dtype), blank)
-            return loop(0, count, step, (results, scratch))[0]
+            return loop(0, count, step, (_zeros(blank, count), _zeros(scratch)))[0]
 
         return as_one_kernel(run)
 
@@ -92,7 +100,16 @@ class Serial:
             # Writing always, and advancing only on a hit, needs no branch. The spare slot takes the rest.
             return put(found, count, i), count + take(mask, i).astype(jnp.int32)
 
-        found, count = loop(0, len(mask), step, (jnp.zeros(limit + 1, jnp.int32), jnp.int32(0)))
+        def scan_block(block: Array, state: Any) -> Any:
+            start = block * _BLOCK
+            # A slice that would pass the end starts earlier, which can only cost a needless scan.
+            is_hit = lax.dynamic_slice_in_dim(
+                mask, start, min(_BLOCK, len(mask)), allow_negative_indices=False
+            ).any()
+            return loop(start, jnp.where(is_hit, jnp.minimum(start + _BLOCK, len(mask)), 0), step, state)
+
+        blocks = -(-len(mask) // _BLOCK)
+        found, count = loop(0, blocks, scan_block, (jnp.zeros(limit + 1, jnp.int32), jnp.int32(0)))
         return found[:limit], count
 
     @staticmethod
@@ -156,7 +173,7 @@ class Parallel:
 
     @staticmethod
     def images(function: Callable, count: int, scratch: Any, blank: Tree) -> Tree:
-        return jax.vmap(lambda image: function(image, scratch)[0])(_indices(count))
+        return jax.vmap(lambda image: function(image, _zeros(scratch))[0])(_indices(count))
 
     @staticmethod
     def fill(buffers: Tree, start: ScalarLike, stop: ScalarLike, item: Callable[[Array], Tree]) -> Tree:

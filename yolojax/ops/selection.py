@@ -35,8 +35,7 @@ def select(
     heads: Sequence[Head], img_info: Float32[Array, "n 4"], spec: DecodeSpec, schedule: Schedule
 ) -> Selection:
     """The boxes of a batch. `spec` has thresholds for each image."""
-    objectness = jnp.concatenate([head.objectness() for head in heads], axis=-1)
-    passes = objectness > spec.obj_threshold[:, None]
+    passes = jnp.concatenate([head.passes(spec.obj_threshold) for head in heads], axis=1)
     capacity = min(spec.max_candidates or passes.shape[1], passes.shape[1])
     groups = spec.classes if spec.nms == "per_class" else 1
     slots = spec.post_nms_topn
@@ -59,11 +58,8 @@ def select(
         overflow = (passed > capacity) | crowded | (total > slots)
         return Selection(Detections(boxes, scores, labels, count, overflow), sources), candidates
 
-    scratch = Candidates(
-        jnp.zeros((capacity, 4), jnp.float32),
-        jnp.zeros((capacity, groups), jnp.float32),
-        jnp.zeros(capacity, jnp.int32),
-    )
+    shapes = (capacity, 4), (capacity, groups), (capacity,)
+    scratch = Candidates(*map(jax.ShapeDtypeStruct, shapes, (jnp.float32, jnp.float32, jnp.int32)))
     *blank, sources = _blank_slots(slots)
     nothing = Selection(Detections(*blank, jnp.int32(0), jnp.bool(False)), sources)  # type: ignore[call-arg]
     if not len(img_info):
