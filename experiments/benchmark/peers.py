@@ -1,4 +1,4 @@
-"""Post-processing as its best users write it, in NumPy, OpenCV and PyTorch. Each gives rows for each image."""
+"""Post-processing as the best users of NumPy, OpenCV and PyTorch write it. Each gives an image's rows."""
 
 import importlib.util
 from collections.abc import Callable, Sequence

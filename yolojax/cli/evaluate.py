@@ -65,11 +65,11 @@ def command(
 
 def score(detector: Any, dataset: Any, threshold: float, backend: str = "jax") -> tuple[Any, Any]:
     """Prints and gives the evaluations at `threshold` and at the detector's own thresholds."""
-    from yolojax.evaluation import detect_at, evaluate_many
+    from yolojax.evaluation import evaluate_many
 
+    specs = {"asked": detector.spec.at_threshold(threshold), "own": detector.spec}
     pipelines = {
-        name: functools.partial(detect_at(detector, each), backend=backend)
-        for name, each in {"asked": threshold, "own": None}.items()
+        name: functools.partial(detector.detect, spec=spec, backend=backend) for name, spec in specs.items()
     }
     with progress_bar("Scoring", len(dataset)) as advance:
         scores, own = evaluate_many(

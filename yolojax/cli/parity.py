@@ -60,5 +60,6 @@ def command(
 
     options.write_json(json, [{"stage": name, "ap": each.ap, "ap50": each.ap50} for name, each in stages])
     chart = chart or options.fresh_folder("parity") / "parity.png"
-    plot_parity(*({name: each.ap for name, each in part.items()} for part in report[:2]), chart)  # type: ignore[call-arg]
+    stage_aps, other_aps = ({name: each.ap for name, each in part.items()} for part in report[:2])
+    plot_parity(stage_aps, other_aps, chart)
     say(f"The chart is {chart}.")

@@ -58,5 +58,7 @@ def join(distributed: str | None) -> bool:
         ):
             raise ValueError(f"--distributed is {distributed!r}, but must be like node1:1234,4,0 or auto.")
         # Left alone, the first process would listen on every interface.
-        jax.distributed.initialize(address, *map(int, numbers), coordinator_bind_address=address)  # type: ignore[misc]
+        jax.distributed.initialize(
+            address, int(numbers[0]), int(numbers[1]), coordinator_bind_address=address
+        )
     return jax.process_index() == 0

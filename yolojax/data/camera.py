@@ -1,12 +1,14 @@
 """A camera: turns RGB pictures into the raw frames that a chip's AIPP receives.
 
-This file also runs on boards, so it needs nothing but NumPy. It takes JAX arrays as well.
+This file also runs on boards, so it needs nothing but NumPy. With `xp=jax.numpy` it can be traced.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 _UNSEEN_GREY = 128
 
@@ -23,9 +25,8 @@ class Camera(NamedTuple):
     v_before_u: bool  # NV21
     x_before_rgb: bool
 
-    def frames(self, pictures: Any) -> Any:
+    def frames(self, pictures: Any, xp: Any = np) -> Any:
         """The frames that AIPP turns into `pictures`: RGB uint8, (..., H, W, 3), at the network's size."""
-        xp = pictures.__array_namespace__()
         rgb = self._in_frame(pictures, xp)
         if self.input_format == "RGB888_U8":
             return rgb
@@ -49,10 +50,10 @@ class Camera(NamedTuple):
         seen = pictures[..., top : pictures.shape[-3] - bottom, left : pictures.shape[-2] - right, :]
         margins = [
             (start, size - start - length)
-            for start, size, length in zip(self.crop_start, self.frame_size, seen.shape[-3:-1], strict=True)
+            for start, size, length in zip(self.crop_start, self.frame_size, seen.shape[-3:-1])
         ]
         return xp.pad(seen, [(0, 0)] * (seen.ndim - 3) + margins + [(0, 0)], constant_values=_UNSEEN_GREY)
 
     def _coded(self, row: int, planes: Sequence[Any], shift: int, xp: Any) -> Any:
-        total = sum(weight * plane for weight, plane in zip(self.to_yuv[row], planes, strict=True))
+        total = sum(weight * plane for weight, plane in zip(self.to_yuv[row], planes))
         return xp.clip(((total + (1 << shift - 1)) >> shift) + self.yuv_biases[row], 0, 255).astype(xp.uint8)

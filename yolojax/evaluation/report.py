@@ -43,6 +43,6 @@ def parity(
             chip, chip.spec.at_threshold(EVAL_THRESHOLD), fit=whole_pixel_letterbox
         ),
     }
-    scores = evaluate_many(stages | beside, detector.names, dataset, progress=progress)
+    scores = evaluate_many({**stages, **beside}, detector.names, dataset, progress=progress)
     layers = overflowing_layers(chip, calibration_pictures(chip, dataset, OVERFLOW_IMAGES))
     return Parity({name: scores[name] for name in stages}, {name: scores[name] for name in beside}, layers)

@@ -24,7 +24,7 @@ from yolojax.ops.spec import DEVICE_SCAN_CAP
 # More boxes than any image gives at a useful threshold.
 _NO_CAP = 1 << 16
 
-Detect = Callable[[list[np.ndarray]], Detections]
+Detect = Callable[..., Detections]
 
 
 def cumulative_stages(detector: Detector, deployed: AippConfig, threshold: float) -> dict[str, Detect]:
@@ -83,7 +83,7 @@ def _unrounded_pixels(
     detector: Detector, pixels: jax.Array, img_info: jax.Array, spec: DecodeSpec
 ) -> Detections:
     config = detector.aipp
-    whole = aipp(detector.camera.frames(pixels), config.replace(padding=False), jnp.uint8, "NHWC")
+    whole = aipp(detector.camera.frames(pixels, jnp), config.replace(padding=False), jnp.uint8, "NHWC")
     features = (whole - config.mean_chn - config.min_chn) * config.var_reci_chn
     features = jnp.pad(
         features,

@@ -51,7 +51,9 @@ class Pyramid(nnx.Module):
         self, inputs: Sequence[int], widths: Sequence[int], depth: int, *, rngs: nnx.Rngs | None
     ) -> None:
         block = functools.partial(ConvBlock, rngs=rngs)
-        self.narrow, self.refine, self.finish = nnx.List(), nnx.List(), nnx.List()
+        self.narrow: nnx.List = nnx.List()
+        self.refine: nnx.List = nnx.List()
+        self.finish: nnx.List = nnx.List()
         for level, (channels, width) in enumerate(zip(inputs, widths, strict=True)):
             if level:
                 self.narrow.append(block(widths[level - 1], width, 1))

@@ -113,9 +113,7 @@ class Detector(nnx.Module):
             raise ValueError(
                 f"images has shape {images.shape}, but must end in {(*self.size, 3)}: `letterbox` them."
             )
-        return ops.aipp(
-            self.camera.frames(jnp.asarray(images)), self.aipp, jnp.float32, "NHWC", backend=backend
-        )
+        return ops.aipp(self.camera.frames(images, jnp), self.aipp, jnp.float32, "NHWC", backend=backend)
 
     def __call__(self, features: Any) -> Logits:
         """One (N, H, W, B, 5+K) array of logits for each head, coarsest first."""
@@ -128,7 +126,7 @@ class Detector(nnx.Module):
 
     def logits(self, features: Float[Array, "n h w 3"]) -> Logits:
         """The plain forward pass, which calling the detector arranges for speed."""
-        maps = _coarsest_first(self.backbone(features))  # type: ignore[operator]
+        maps = _coarsest_first(self.backbone(features))
         return [head(each) for head, each in zip(self.heads, maps, strict=True)]
 
     def postprocess(

@@ -69,7 +69,7 @@ def detect_images(
     results += (
         _workers().map(lambda first: jax.device_get(start(first)), others) if is_cpu else map(start, others)
     )
-    return Detections(*(np.concatenate(parts)[: len(images)] for parts in zip(*results, strict=True)))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(images)], *results)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from yolojax.models.convolution import Maps, convolve
-from yolojax.models.rounding import BlockQuantiser, round_kernel
+from yolojax.models.rounding import round_kernel
 from yolojax.ops import checks
 
 NORM_EPSILON = 1e-5
@@ -58,12 +58,11 @@ class ConvBlock(nnx.Module):
         self.use_running_average = False
         self.kernel = nnx.Param(_initial_kernel((size, size, inputs // groups, outputs), rngs))
         self.bias = nnx.Param(_filled(outputs, 0))
-        self.scale = nnx.data(nnx.Param(_filled(outputs, 1)) if norm else None)
-        self.mean = nnx.data(nnx.BatchStat(_filled(outputs, 0)) if norm else None)
-        self.variance = nnx.data(nnx.BatchStat(_filled(outputs, 1)) if norm else None)
-        self.int8: BlockQuantiser | None = nnx.data(
-            None
-        )  # rounds the input; with it, the folded kernel is rounded too
+        self.scale: Any = nnx.data(nnx.Param(_filled(outputs, 1)) if norm else None)
+        self.mean: Any = nnx.data(nnx.BatchStat(_filled(outputs, 0)) if norm else None)
+        self.variance: Any = nnx.data(nnx.BatchStat(_filled(outputs, 1)) if norm else None)
+        # A `BlockQuantiser` here rounds the input, and has the folded kernel rounded too.
+        self.int8: Any = nnx.data(None)
 
     def __call__(self, x: Maps) -> Maps:
         return self.activate(self.linear(x))

@@ -48,7 +48,6 @@ def describe(detector: Detector) -> dict[str, Any]:
     """All of a detector but its weights, in JSON's types."""
     backbone, spec = detector.backbone, detector.spec
     thresholds = {name: float(str(np.float32(getattr(spec, name)))) for name in spec.leaves}
-    is_ours = isinstance(backbone, Backbone)
     description = {
         "format_version": FORMAT_VERSION,
         "names": detector.names,
@@ -57,7 +56,7 @@ def describe(detector: Detector) -> dict[str, Any]:
         "colour_standard": detector.colour_standard,
         "int8": is_quantised(detector),
         "architecture": backbone.architecture()
-        if is_ours
+        if isinstance(backbone, Backbone)
         else {"name": "custom", "class": type(backbone).__name__},
     }
     return json.loads(json.dumps(description))

@@ -58,8 +58,10 @@ def select(
         overflow = (passed > capacity) | crowded | (total > slots)
         return Selection(Detections(boxes, scores, labels, count, overflow), sources), candidates
 
-    shapes = (capacity, 4), (capacity, groups), (capacity,)
-    scratch = Candidates(*map(jax.ShapeDtypeStruct, shapes, (jnp.float32, jnp.float32, jnp.int32)))
+    like: Any = jax.ShapeDtypeStruct
+    scratch = Candidates(
+        like((capacity, 4), jnp.float32), like((capacity, groups), jnp.float32), like((capacity,), jnp.int32)
+    )
     *blank, sources = _blank_slots(slots)
     nothing = Selection(Detections(*blank, jnp.int32(0), jnp.bool(False)), sources)  # type: ignore[call-arg]
     if not len(img_info):

@@ -43,7 +43,7 @@ def local_copy(tree: Any) -> Any:
     def copy(array: Any) -> Any:
         own = array.addressable_data(0) if isinstance(array, jax.Array) else array
         if jax.dtypes.issubdtype(own.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(np.array(jax.random.key_data(own)), impl=jax.random.key_impl(own))
+            return jax.random.wrap_key_data(copy(jax.random.key_data(own)), impl=jax.random.key_impl(own))
         return jax.device_put(np.array(own))
 
     return jax.tree.map(copy, tree)

@@ -99,7 +99,7 @@ def _sums(
     """One image's terms, summed, and its number of assigned anchors."""
     height, width = size
     frame, pixels = Frame(width, height, width, height), Corners(width, height, width, height)  # type: ignore[arg-type]
-    truth, grids = Corners.of(boxes[:, None]), [head.shape[:2] for head in logits]
+    truth, grids = Corners.of(boxes[:, None]), [(head.shape[0], head.shape[1]) for head in logits]
     sums, count = jnp.zeros(3, jnp.float32), jnp.float32(0)
 
     for number, (cell, assigned) in enumerate(assign(boxes, labels >= 0, grids, size, spec)):

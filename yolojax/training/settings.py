@@ -45,4 +45,4 @@ class TrainingSettings:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "TrainingSettings":
-        return cls(**values | {"augmentation": Augmentation(**values["augmentation"])})
+        return dataclasses.replace(cls(**values), augmentation=Augmentation(**values["augmentation"]))

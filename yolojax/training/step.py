@@ -61,7 +61,7 @@ def make_step(
     detector: Detector, optimiser: optax.GradientTransformation, settings: TrainingSettings
 ) -> Callable[[TrainingState, Batch], tuple[TrainingState, dict[str, jax.Array]]]:
     """A compiled step for `detector` in its present mode. It gives the new state and the losses by name."""
-    graph, _, descriptions, _ = nnx.split(detector, nnx.Param, Description, ...)
+    graph, descriptions = nnx.graphdef(detector), nnx.state(detector, Description)
 
     def loss(params: Any, statistics: Any, batch: Batch) -> Any:
         model = nnx.merge(graph, params, descriptions, statistics, copy=True)

@@ -33,7 +33,7 @@ def suppression_loss(
     −log(keep) for those and −log(1 − keep · score) for the rest, with `keep` from
     `relaxed_postprocess`, for each object. Add it to `yolo_loss`, whose arguments it takes.
     """
-    img_info = np.float32(height_and_width(size) * 2)
+    img_info = np.array(height_and_width(size) * 2, np.float32)
     found = relaxed_postprocess(logits, img_info, spec, temperature, candidates)
     batch = found.keep.shape[:-1]
     boxes, labels = checked_labels(boxes, labels, batch)

@@ -83,9 +83,8 @@ def plan_network(text: str) -> Plan:
     net, *sections = sections
     if len(sections) > MAX_LAYERS:
         raise ValueError(f"it has {len(sections):,} layers, but the limit is {MAX_LAYERS:,}.")
-    image = Shape(
-        *(net.number(side, high=MAX_SIDE) for side in ("height", "width")), net.number("channels", 3, 3, 3)
-    )
+    height, width = (net.number(side, high=MAX_SIDE) for side in ("height", "width"))
+    image = Shape(height, width, net.number("channels", 3, 3, 3))
 
     layers: list[Layer] = []
     heads: list[Head] = []
@@ -114,7 +113,8 @@ def _layer(section: Section, shapes: list[Shape]) -> Layer:
             raise section.error(f"has {key}={section.text(key)}, which is not supported.", key)
     previous = len(shapes) - 2
     height, width, channels = shapes[previous]
-    kind, sources = section.name, (previous,)
+    kind = section.name
+    sources: tuple[int, ...] = (previous,)
 
     if kind == "convolutional":
         return _convolution(section, previous, shapes[previous])
