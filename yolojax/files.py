@@ -7,6 +7,10 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():  # a pipe or a terminal
+        path.write_bytes(content)
+        return
+    path = path.resolve()  # through a link, not over it
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         with partial.open("wb") as file:

@@ -99,6 +99,15 @@ def test_detect_draws_and_lists_the_detectors_boxes(run, trained, images, tmp_pa
     assert "--overwrite" in run("detect", trained, "in/a", "--out", "runs/detect/a", status=1)
 
 
+def test_results_never_replace_a_photograph_or_a_model_and_follow_links(run, trained, images, tmp_path):
+    shutil.copy(images[0], "photo.jpg")
+    assert "no .json file" in run("detect", trained, "--json", "photo.jpg", images[1], status=1)
+    assert "is an input" in run("detect", trained, images[1], "--json", trained / "model.json", status=1)
+    (tmp_path / "link.json").symlink_to("real.json")
+    run("detect", trained, images[1], "--json", "link.json", "--threshold", 1)
+    assert read_json("real.json") == []
+
+
 def test_detect_reads_and_writes_video(run, trained, images):
     writer = cv2.VideoWriter("clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 10, (64, 64))
     for image in images[:10]:
@@ -150,6 +159,7 @@ def test_train_takes_a_camera_new_anchors_and_int8(run, shapes, tmp_path):
         "--size",
         "64x96",
     )
+    run("train", "plain", shapes, "--out", "run", "--resume")
     detector = yj.load("run")
     assert (is_quantised(detector), detector.aipp.input_format, detector.size) == (
         True,
@@ -169,6 +179,8 @@ def test_train_takes_a_camera_new_anchors_and_int8(run, shapes, tmp_path):
         ("eval MODEL DATA --aipp bt2020", "neither an aipp.cfg nor"),
         ("eval MODEL DATA --backend tpu", "tpu"),
         ("eval MODEL DATA --json DATA", "is an input"),
+        ("eval MODEL DATA --json a.json --coco-json a.json", "same file"),
+        ("eval MODEL DATA --curves a.csv", "must end in"),
         ("eval MODEL DATA --distributed here", "must be like"),
         ("eval DATA DATA", "is no model"),
         ("detect MODEL nothing.jpg", "nothing.jpg: No such file"),

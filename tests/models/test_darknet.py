@@ -146,6 +146,7 @@ def test_files_as_people_save_them(tmp_path, cfg, version):
         ("[yolo]", "[sam]", r"line 35: \[sam\] is not a supported section"),
         ("activation=linear", "activation=elu", "line 33: .* activation=elu"),
         ("classes=3", "classes=3\nnew_coords=1", "line 38: .* new_coords=1, which is not supported"),
+        ("activation=linear", "activation=", "line 33: .* activation=,"),
         ("classes=3", "classes=4", "needs filters=18, not 16"),
         ("classes=3", "classes=3\nmask=0,2", "too few for its mask"),
         ("size=5", "size=five", "line 9: .* size=five"),
@@ -184,7 +185,9 @@ def test_weights_of_the_wrong_size_are_refused_with_both_sizes(tmp_path, spoil, 
 def test_names_come_from_the_file_that_fits(tmp_path):
     weights = write_model(tmp_path, TINY_CFG)
     (tmp_path / "other.names").write_text("a\nb\n")
-    assert yj.load(weights).names == ("0", "1", "2")
+    with pytest.warns(UserWarning, match="other.names has 2 names"):
+        assert yj.load(weights).names == ("0", "1", "2")
+    (tmp_path / "other.names").write_bytes("猫\n狗".encode("gbk"))
     (tmp_path / "obj.names").write_bytes("\ufeffcat\r\ndog \r\n猫\r\n\r\n".encode())
     assert yj.load(weights).names == ("cat", "dog", "猫")
     (tmp_path / "other.names").write_text("a\nb\nc\n")

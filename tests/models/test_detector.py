@@ -75,6 +75,11 @@ def test_new_classes_keep_the_backbone_and_renew_the_heads():
             ),
             "returns 2 maps",
         ),
+        (lambda detector: detector.detect(IMAGES, 0.5), "at_threshold"),
+        (lambda detector: detector.features(IMAGES), "images is a list"),
+        (lambda detector: yj.build("small", "cat"), "must be a list"),
+        (lambda detector: yj.build("small", {0: "cat"}), "must be a list"),
+        (lambda detector: yj.build("small", np.int64(2))(np.zeros((1, 72, 72, 3))), "features is 72×72"),
         (lambda detector: yj.build("small", size=100), "multiples of 32"),
     ],
 )

@@ -68,7 +68,7 @@ def test_a_matrix_can_be_learned_and_the_file_gives_the_same_bits(backend, tmp_p
     matrix, state = CONFIG.matrix, optimiser.init(CONFIG.matrix)
     for _ in range(200):
         matrix, state = step(matrix, state)
-    learned = CONFIG.replace(matrix=matrix, mean_chn=[-0.7, 110.4, 300])
+    learned = CONFIG.replace(matrix=matrix, mean_chn=jnp.array([-0.7, 110.4, 300]))
     learned.to_file(tmp_path / "aipp.cfg")
     written = yj.AippConfig.from_file(tmp_path / "aipp.cfg")
     np.testing.assert_allclose(written.matrix, [[298, 0, 459], [298, -55, -136], [298, 541, 0]], atol=1)

@@ -63,6 +63,9 @@ MISTAKES = {
     "uint8 output needs 0 to 255": lambda: yj.aipp(
         PIXELS, RGB.replace(padding=True, padding_value=-1), np.uint8
     ),
+    "mean_chn_0 is 0.485, but must be a whole number": lambda: RGB.replace(mean_chn=[0.485, 0.456, 0.406]),
+    "var_reci_chn_2 is 100000.0": lambda: RGB.replace(var_reci_chn=np.array([1, 1, 1e5])),
+    "grids is 13": lambda: detection_output(grids=13),
     "layout is 'CHW'": lambda: yj.aipp(PIXELS, RGB, layout="CHW"),
 }
 

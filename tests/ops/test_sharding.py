@@ -1,4 +1,3 @@
-import contextlib
 import functools
 
 import jax
@@ -68,11 +67,18 @@ def assert_stays_sharded(function, args, batch, expected):
 def test_a_sharded_batch_stays_sharded(backend, operator, mesh):
     function, args = OPERATORS[operator]
     expected, batch = on_one_device(operator), NamedSharding(MESHES[mesh](), P("batch"))
-    # JAX itself needs the mesh set to differentiate a sum over an explicit axis.
-    with jax.set_mesh(batch.mesh) if operator == "grad" else contextlib.nullcontext():
-        assert_stays_sharded(
-            functools.partial(function, backend), jax.device_put(args, batch), batch, expected
-        )
+    check = functools.partial(
+        assert_stays_sharded,
+        functools.partial(function, backend),
+        jax.device_put(args, batch),
+        batch,
+        expected,
+    )
+    if operator != "grad":  # JAX itself needs the mesh set to differentiate a sum over an explicit axis
+        check()
+    if mesh == "make_mesh" or operator == "grad":
+        with jax.set_mesh(batch.mesh):
+            check()
 
 
 @pytest.mark.parametrize("mesh", MESHES)

@@ -5,13 +5,14 @@ Each command imports JAX and the rest when it runs, so that `--help` is instant.
 
 import importlib.metadata
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 from yolojax.cli import demo, detect, evaluate, export, kernels, parity, quantize, train, verify
 from yolojax.cli.runtime import cache_compilations
-from yolojax.cli.terminal import complain
+from yolojax.cli.terminal import complain, warn
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -50,7 +51,9 @@ def _options(
 def main(args: list[str] | None = None) -> None:
     cache_compilations()
     try:
-        app(args, prog_name="yolojax")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: warn(str(message))  # without a source line
+            app(args, prog_name="yolojax")
     except (ValueError, OSError, FloatingPointError) as error:  # the package's ways to name a user's mistake
         is_system = isinstance(error, OSError) and error.filename
         complain(f"{error.filename}: {error.strerror}." if is_system else str(error))  # type: ignore[union-attr]

@@ -36,7 +36,7 @@ def command(
     """
     paths = _files_in(sources)
     out = out or options.fresh_folder("detect")
-    options.check_outputs([json], paths)
+    options.check_outputs(model, paths, [json])
     drawn = _destinations(paths, out, overwrite)
     finder = detect_and_draw(options.open_model(model, threshold, aipp), drawn, backend)
     options.write_json(json, finder.rows)

@@ -31,7 +31,7 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Write the detections in COCO's results format.")
     ] = None,
     curves: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Plot precision and recall, as PNG or SVG.")
+        Path | None, typer.Option(metavar="FILE", help="Plot precision and recall, as PNG, SVG or PDF.")
     ] = None,
 ) -> None:
     """Score a model by COCO's metrics, through the chip's pre- and post-processing.
@@ -40,7 +40,7 @@ def command(
     """
     from yolojax.data import load_dataset
 
-    options.check_outputs([json, coco_json, curves], [data, Path(model)])
+    options.check_outputs(model, [data], [json, coco_json], curves)
     is_first = runtime.join(distributed)
     console.quiet = not is_first
     dataset = load_dataset(data, split)

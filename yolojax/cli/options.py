@@ -12,6 +12,8 @@ from yolojax.files import holds_work, write_atomically
 if TYPE_CHECKING:
     from yolojax.models import Detector
 
+CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
 Model = Annotated[
     str,
     typer.Argument(
@@ -68,13 +70,25 @@ def fresh_folder(stem: str) -> Path:
     return folder
 
 
-def check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:
-    """Before the work is done: no result file is a folder, or one of the command's own inputs."""
-    for path in filter(None, outputs):
+def check_outputs(model: str, inputs: list[Path], json: list[Path | None], chart: Path | None = None) -> None:
+    """Before the work is done: a result may replace an earlier one, and no other file."""
+    if chart and chart.suffix.lower() not in CHART_SUFFIXES:
+        raise ValueError(f"{chart} must end in one of {', '.join(CHART_SUFFIXES)}.")
+    outputs = [path for path in (*json, chart) if path]
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise ValueError("Two results would go to the same file. Give each its own.")
+    for path in outputs:
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, but must name a file.")
-        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+        if not path.is_file() or not path.stat().st_size:
+            continue
+        if any(
+            each.exists() and path.samefile(each)
+            for each in (*inputs, Path(model), Path(model, "model.json"))
+        ):
             raise FileExistsError(f"{path} is an input of this command. Write the results elsewhere.")
+        if path != chart and path.suffix.lower() != ".json":
+            raise FileExistsError(f"{path} exists and is no .json file, so it is not replaced by JSON.")
 
 
 def write_json(path: Path | None, content: Any) -> None:

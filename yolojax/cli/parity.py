@@ -30,7 +30,7 @@ def command(
     from yolojax.evaluation import parity
     from yolojax.models.loading import aipp_for
 
-    options.check_outputs([json, chart], [data, Path(model)])
+    options.check_outputs(model, [data], [json], chart)
     detector, dataset = options.open_model(model), load_dataset(data, split)
     with progress_bar("Scoring every stage", len(dataset)) as advance:
         report = parity(detector, dataset, aipp=aipp_for(detector, aipp) if aipp else None, progress=advance)

@@ -81,6 +81,6 @@ def plot_parity(stages: dict[str, float], beside: dict[str, float], path: Path) 
 def _save(figure: Figure, path: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(content := io.BytesIO(), format=path.suffix.lstrip(".") or "png", dpi=110)
+        figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content.getvalue())

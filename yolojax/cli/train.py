@@ -56,6 +56,7 @@ def command(
     """
     runtime.keep_freed_memory()
     from yolojax.models.loading import aipp_for, is_untrained, load_for_training
+    from yolojax.ops import AippConfig
     from yolojax.training import TrainingSettings, load_splits
     from yolojax.training.checkpoint import read_record
     from yolojax.training.preparation import has_classes
@@ -74,9 +75,17 @@ def command(
     )
 
     splits = load_splits(data, val)
-    detector = load_for_training(model, splits.train.names, _parse_size(size), settings.seed)
+    stored = AippConfig(**earlier.subject["aipp"]) if earlier else None
+    detector = load_for_training(
+        model,
+        splits.train.names,
+        _parse_size(size) or (stored.output_size if stored else None),
+        settings.seed,
+    )
     if aipp is not None:
         detector.aipp = aipp_for(detector, aipp)
+    elif stored and size is None and stored != detector.aipp:
+        detector.aipp = stored
     if qat and settings.int8_after is None:
         is_ready = has_classes(detector, splits.train.names) and not (is_untrained(model) or fit_anchors)
         settings = dataclasses.replace(settings, int8_after=0 if is_ready else settings.epochs * 4 // 5)

@@ -1,7 +1,6 @@
 """The pipelines that the parity report compares, from ideal float to what the chip runs."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import cv2
@@ -11,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from yolojax.data.resizing import BORDER_GREY
+from yolojax.evaluation.protocols import DetectFunction
 from yolojax.models import Detector, inference
 from yolojax.models.cameras import on_clean_rgb
 from yolojax.models.float16 import float16_logits
@@ -24,10 +24,10 @@ from yolojax.ops.spec import DEVICE_SCAN_CAP
 # More boxes than any image gives at a useful threshold.
 _NO_CAP = 1 << 16
 
-Detect = Callable[..., Detections]
 
-
-def cumulative_stages(detector: Detector, deployed: AippConfig, threshold: float) -> dict[str, Detect]:
+def cumulative_stages(
+    detector: Detector, deployed: AippConfig, threshold: float
+) -> dict[str, DetectFunction]:
     """Each stage adds one thing to the one before. `deployed` is the config that the chip is given."""
     spec = detector.spec.at_threshold(threshold)
     uncapped = spec.replace(max_candidates=None, pre_nms_topn=_NO_CAP, post_nms_topn=_NO_CAP)
@@ -38,7 +38,7 @@ def cumulative_stages(detector: Detector, deployed: AippConfig, threshold: float
         on_chip(in_float, on_clean_rgb(each.aipp, each.colour_standard)) for each in (detector, chip)
     )
 
-    def stage(model: Detector, pipeline: Pipeline) -> Detect:
+    def stage(model: Detector, pipeline: Pipeline) -> DetectFunction:
         return functools.partial(detect_images, model, spec=uncapped, pipeline=pipeline)
 
     on_jax = inference.deployed("jax")
@@ -58,7 +58,7 @@ def on_chip(detector: Detector, config: AippConfig) -> Detector:
     return copy
 
 
-def as_deployed(detector: Detector, spec: DecodeSpec, **options: Any) -> Detect:
+def as_deployed(detector: Detector, spec: DecodeSpec, **options: Any) -> DetectFunction:
     names = ("max_candidates", "pre_nms_topn", "post_nms_topn")
     capped = spec.replace(
         **{name: min(getattr(spec, name) or DEVICE_SCAN_CAP, DEVICE_SCAN_CAP) for name in names}

@@ -15,7 +15,9 @@ Maps = Float[Array, "_n _h _w _c"]
 Kernel = Float[Array, "size size _inputs _outputs"]
 
 
-def convolve(x: Maps, kernel: Kernel, stride: int, padding: int, groups: int) -> Maps:
+def convolve(x: Maps, kernel: Kernel, stride: int, padding: int, groups: int, training: bool = True) -> Maps:
+    """With `training`, a CPU's depthwise form has a faster gradient, but no forward mode."""
+
     def plain(x: Array, kernel: Array) -> Array:
         layout = ("NHWC", "HWIO", "NHWC")
         return lax.conv_general_dilated(
@@ -25,10 +27,10 @@ def convolve(x: Maps, kernel: Kernel, stride: int, padding: int, groups: int) ->
     def on_cpu(x: Array, kernel: Array) -> Array:
         size = len(kernel)
         if groups == x.shape[-1] == kernel.shape[-1] and padding < size:
-            return _depthwise(x, kernel[:, :, 0], stride, padding)
+            return (_depthwise if training else _depthwise.fun)(x, kernel[:, :, 0], stride, padding)
         if (size, stride, padding, groups) == (1, 1, 0, 1):
             # With more axes than two, the kernel's gradient would transpose `x` first.
-            return (x.reshape(-1, x.shape[-1]) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
+            return (x.reshape(-1, x.shape[-1]) @ kernel[0, 0]).reshape(*x.shape[:3], kernel.shape[-1])
         if groups == 1 and size == 3 and len(x) == 1 and x.shape[-1] <= 4:
             # A first layer has too few channels for XLA's convolution, and one image's patches stay in cache.
             rows = _shifts(_padded(x, padding), 1, size, stride)
@@ -36,6 +38,9 @@ def convolve(x: Maps, kernel: Kernel, stride: int, padding: int, groups: int) ->
             return patches @ kernel.reshape(-1, kernel.shape[-1])
         return plain(x, kernel)
 
+    # For its gradient, the kernel must be on the mesh of `x`, and in a `shard_map` vary as `x` does.
+    if not jax.typeof(x).sharding.mesh.empty:
+        kernel = kernel + lax.full_like(x, 0, shape=(), sharding=_whole(x))
     return by_platform(x, kernel, cpu=on_cpu, accelerator=plain)
 
 
@@ -62,7 +67,13 @@ def upsample(x: Maps, factor: int = 2) -> Maps:
     """Nearest neighbour."""
     n, height, width, channels = x.shape
     copies = jnp.broadcast_to(x[:, :, None, :, None], (n, height, factor, width, factor, channels))
-    return copies.reshape(n, height * factor, width * factor, channels)
+    # One pair of axes at a time, which is all that an explicitly sharded array allows.
+    rows = copies.reshape(n, height * factor, width, factor, channels)
+    return rows.reshape(n, height * factor, width * factor, channels)
+
+
+def _whole(x: Array) -> jax.NamedSharding:
+    return jax.NamedSharding(jax.typeof(x).sharding.mesh, jax.P())
 
 
 def _first_larger(a: Array, b: Array) -> Array:

@@ -1,6 +1,6 @@
 """`Detector`: a backbone, its heads, and the two descriptions of what happens around them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from yolojax.models.cameras import camera_for, likeliest_standard
 from yolojax.models.head import YoloHead
 from yolojax.models.inference import deployed, detect_images
 from yolojax.models.layers import ConvBlock
-from yolojax.ops import AippConfig, DecodeSpec, Detections
+from yolojax.ops import AippConfig, DecodeSpec, Detections, checks
 from yolojax.ops.platforms import targets_cpu
 
 Logits = list[Float[Array, "n _h _w _b fields"]]
@@ -46,7 +46,7 @@ class Detector(nnx.Module):
         backbone: nnx.Module,
         spec: DecodeSpec,
         aipp: AippConfig,
-        names: Sequence[str] | None = None,
+        names: Any = None,
         *,
         rngs: nnx.Rngs | None,
     ) -> None:
@@ -109,6 +109,7 @@ class Detector(nnx.Module):
 
     def features(self, images: Any, backend: str = "jax") -> Float32[Array, "*n h w 3"]:
         """What the chip's network sees of RGB uint8 images, which are already letterboxed to `size`."""
+        checks.array_of("images", images, "uint8", *checks.FLOATS)
         if images.shape[-3:] != (*self.size, 3):
             raise ValueError(
                 f"images has shape {images.shape}, but must end in {(*self.size, 3)}: `letterbox` them."
@@ -126,6 +127,8 @@ class Detector(nnx.Module):
 
     def logits(self, features: Float[Array, "n h w 3"]) -> Logits:
         """The plain forward pass, which calling the detector arranges for speed."""
+        if isinstance(self.backbone, Backbone) and features.shape[1:3] != self.size:
+            checks.multiples_of_32("features", features.shape[1:3])
         maps = _coarsest_first(self.backbone(features))
         return [head(each) for head, each in zip(self.heads, maps, strict=True)]
 
@@ -144,7 +147,7 @@ class Detector(nnx.Module):
             backend=backend,
         )
 
-    def detect(self, images: Any, spec: DecodeSpec | None = None, backend: str = "jax") -> Detections:
+    def detect(self, images: Any, spec: Any = None, backend: str = "jax") -> Detections:
         """The boxes in a list of RGB uint8 images of any sizes, in their own pixels, as NumPy arrays.
 
         It runs in inference mode, whichever mode the detector is in. `spec` replaces its own.
@@ -157,6 +160,7 @@ class Detector(nnx.Module):
 
     def renew_heads(self, names: Sequence[str], *, rngs: nnx.Rngs) -> None:
         """Keeps the backbone, and gives it untrained heads for other classes."""
+        names = _checked_names(names, len(names))
         spec = self.spec.replace(classes=len(names))
         self.heads = _new_heads([head.inputs for head in self.heads], spec, rngs)
         self.spec, self.names = spec, names
@@ -173,10 +177,9 @@ class Detector(nnx.Module):
 
 @jax.jit
 def _infer(detector: Detector, features: Float[Array, "n h w 3"]) -> Logits:
-    is_sharded = not jax.typeof(features).sharding.mesh.empty
-    if len(features) <= 1 or is_sharded or not targets_cpu():
+    if len(features) <= 1 or jax.device_count() > 1 or not targets_cpu():
         return detector.logits(features)
-    # One image's activations stay in a CPU's cache.
+    # One image's activations stay in a CPU's cache. A sharded batch would be gathered for this loop.
     return lax.map(lambda image: [head[0] for head in detector.logits(image[None])], features)
 
 
@@ -203,7 +206,9 @@ def _checked_aipp(config: AippConfig) -> AippConfig:
     return config
 
 
-def _checked_names(names: Sequence[str] | None, classes: int) -> tuple[str, ...]:
+def _checked_names(names: Any, classes: int) -> tuple[str, ...]:
+    if isinstance(names, str | Mapping | Set):
+        raise ValueError(f"The class names are {names!r}, but must be a list, in the order of their labels.")
     if names is not None and len(names) != classes:
         raise ValueError(f"There are {len(names)} names, but {classes} classes.")
     return tuple(map(str, range(classes) if names is None else names))

@@ -33,7 +33,7 @@ def deployed(backend: str) -> Pipeline:
 def detect_images(
     detector: Any,
     images: Any,
-    spec: DecodeSpec,
+    spec: Any,
     pipeline: Pipeline,
     fit: Callable = letterbox,
     device: Any = None,
@@ -42,6 +42,10 @@ def detect_images(
 
     It runs on `device`, or else on all of this process's.
     """
+    if not isinstance(spec, DecodeSpec):
+        raise ValueError(
+            f"spec is {spec!r}, but must be a DecodeSpec, such as detector.spec.at_threshold(0.5)."
+        )
     if getattr(images, "ndim", 4) != 4:
         raise ValueError(f"images has shape {images.shape}, but must be a list of images: pass [image].")
     images, size = [np.asarray(image) for image in images], detector.size
@@ -55,12 +59,13 @@ def detect_images(
     chunk = each * len(devices)
     arrays, structure = jax.tree.flatten((detector, spec))
     run, place = _program(structure, pipeline, devices)
-    arrays = place(arrays)
+    with jax.set_mesh(None):  # the caller's mesh is for its own batches
+        arrays = place(arrays)
 
     def start(first: int) -> Detections:
         fitted = [fit(image, size, spec.resize) for image in images[first : first + chunk]]
         fitted += fitted[-1:] * (chunk - len(fitted))
-        with jax.default_device(device):
+        with jax.set_mesh(None), jax.default_device(device):
             return run(arrays, *(np.stack(part) for part in zip(*fitted, strict=True)))
 
     # The first call compiles, once. After it, whole images side by side keep a CPU's cores busier

@@ -81,7 +81,14 @@ class ConvBlock(nnx.Module):
         return y * gain.astype(y.dtype) + shift.astype(y.dtype)
 
     def convolve(self, x: Maps, kernel: Any) -> Maps:
-        return convolve(x, jnp.asarray(kernel, x.dtype), self.stride, self.padding, self.groups)
+        return convolve(
+            x,
+            jnp.asarray(kernel, x.dtype),
+            self.stride,
+            self.padding,
+            self.groups,
+            not self.use_running_average,
+        )
 
     def activate(self, y: Maps) -> Maps:
         return ACTIVATIONS[self.activation](y)

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,10 @@ from yolojax.models.resnet import DEFAULT_WEIGHTS, ResNet18, is_timm_source, loa
 from yolojax.models.saving import MODEL_FILE, load_saved
 from yolojax.ops import AippConfig, DecodeSpec, checks
 
-STRIDE = 32
-
 
 def build(
     name: str,
-    classes: int | Sequence[str] = 80,
+    classes: Any = 80,
     size: int | Sequence[int] | None = None,
     *,
     seed: int = 0,
@@ -40,9 +38,9 @@ def build(
     checks.one_of("name", name, BUILT_IN)
     network, rngs = BUILT_IN[name], nnx.Rngs(seed)
     size = checked_size(network.size if size is None else size)
-    names = None if isinstance(classes, int) else classes
+    names = classes if isinstance(classes, Sized) else None
     anchors = np.array(network.anchors) * max(size) / network.size
-    spec = DecodeSpec(anchors, classes if isinstance(classes, int) else len(classes))
+    spec = DecodeSpec(anchors, checks.whole_number("classes", classes, 1) if names is None else len(names))
     backbone, aipp = network(rngs=rngs), AippConfig.rgb(size)
     if isinstance(backbone, ResNet18) and pretrained is not None:
         aipp = aipp.replace(**load_trunk(backbone, pretrained))
@@ -50,10 +48,8 @@ def build(
 
 
 def checked_size(size: int | Sequence[int]) -> tuple[int, int]:
-    height, width = height_and_width(size)
-    if height % STRIDE or width % STRIDE:
-        raise ValueError(f"size is {height}×{width}, but both sides must be multiples of {STRIDE}.")
-    return height, width
+    checks.multiples_of_32("size", sides := height_and_width(size))
+    return sides
 
 
 def load(path: str | os.PathLike[str], *, backbone: nnx.Module | None = None, seed: int = 0) -> Detector:

@@ -26,7 +26,8 @@ class AippConfig(Frozen):
 
     The numbered keys are also held as float32 arrays, which are the pytree's leaves and may be given
     whole: `matrix` (3, 3), and `input_bias`, `output_bias`, `mean_chn`, `min_chn` and `var_reci_chn`
-    (3,). They may be traced and learned. `aipp` and the file both round them to what a device holds.
+    (3,). Given as JAX arrays they may be traced and learned, and `aipp` and the file both round and
+    clip them to what a device holds. Any others are checked like their keys.
 
     >>> config = AippConfig(aipp_mode="static", input_format="RGB888_U8", var_reci_chn=[1 / 255] * 3)
     >>> config.var_reci_chn_0
@@ -35,7 +36,11 @@ class AippConfig(Frozen):
 
     leaves = tuple(ARRAYS)
 
-    def __init__(self, **keys: Any) -> None:
+    def __init__(self, base: Any = None, /, **keys: Any) -> None:
+        """`base` gives what `keys` do not."""
+        keys = _spelt_out(keys)
+        if base is not None:
+            keys = dict(base._settings) | {name: getattr(base, name) for name in ARRAYS} | keys
         for name in keys.keys() - KEYS.keys() - ARRAYS.keys() - UNUSED_KEYS.keys():
             raise ValueError(unknown_key(name))
         if keys.get("resize"):
@@ -103,7 +108,7 @@ class AippConfig(Frozen):
 
     def replace(self, **changes: Any) -> "AippConfig":
         """A checked copy with `changes`."""
-        return type(self)(**dict(self._settings) | {name: getattr(self, name) for name in ARRAYS} | changes)
+        return type(self)(self, **changes)
 
     def with_colour(self, standard: str, *, bgr: bool = False) -> "AippConfig":
         """A copy that converts colour by one of the vendor's presets.
@@ -189,6 +194,20 @@ class AippConfig(Frozen):
                 )
 
 
+def _spelt_out(keys: dict[str, Any]) -> dict[str, Any]:
+    """With each array that was typed as its numbered keys, to be checked like them. JAX's are learned."""
+    spelt = dict(keys)
+    for name in keys.keys() & ARRAYS.keys():
+        is_learned = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(keys[name]))
+        if not is_learned and np.shape(keys[name]) == _shape_of(name):
+            spelt = dict(zip(ARRAYS[name], np.ravel(keys[name]), strict=True)) | spelt
+    return spelt
+
+
+def _shape_of(array: str) -> tuple[int, ...]:
+    return (3, 3) if array == "matrix" else (3,)
+
+
 def _checked(name: str, keys: dict[str, Any]) -> Any:
     key = KEYS[name]
     value = keys.get(name, key.default)
@@ -210,7 +229,7 @@ def _checked(name: str, keys: dict[str, Any]) -> Any:
 
 def _array(name: str, keys: dict[str, Any], values: dict[str, Any]) -> Any:
     """One leaf: the array given whole, if any, under the numbered keys that were given."""
-    members, shape = ARRAYS[name], (3, 3) if name == "matrix" else (3,)
+    members, shape = ARRAYS[name], _shape_of(name)
     given = jax.tree.leaves([keys.get(name), [values[member] for member in members]])
     xp = jnp if any(isinstance(value, jax.core.Tracer) for value in given) else np
     numbers = [values[member] for member in members]

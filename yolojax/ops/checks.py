@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+FLOATS = ("float32", "float16", "bfloat16", "float64")
 # The most that a cap may be. A device takes 1,024.
-MAX_TOPN = 1 << 22
+MAX_CAP = 1 << 22
 
 
 def whole_number(name: str, value: Any, low: int, high: int | None = None) -> int:
@@ -49,3 +50,9 @@ def coarsest_first(name: str, grids: Sequence[Sequence[int]]) -> None:
             raise ValueError(
                 f"{name} has grids {[tuple(grid) for grid in grids]}, but must come coarsest first."
             )
+
+
+def multiples_of_32(name: str, size: Sequence[int]) -> None:
+    """YOLO's networks halve a map five times, and join maps that they have doubled again."""
+    if size[0] % 32 or size[1] % 32:
+        raise ValueError(f"{name} is {size[0]}×{size[1]}, but both sides must be multiples of 32.")

@@ -62,7 +62,7 @@ def yolo_v3_detection_output(
         post_nms_topn=post_nms_topn,
         resize="stretch" if resize_origin_img_to_net else "letterbox",
     )
-    if any(np.shape(grid) != (2,) for grid in grids):
+    if not np.iterable(grids) or any(np.shape(grid) != (2,) for grid in grids):
         raise ValueError(f"grids is {grids!r}, but must hold (H, W) for each head.")
     grids = tuple(tuple(checks.whole_number("A side in grids", side, 1) for side in grid) for grid in grids)
     return _detect(heads, img_info, spec, grids, checks.whole_number("boxes", boxes, 1), out_box_dim, backend)

@@ -14,8 +14,6 @@ from yolojax.ops.engine import find_boxes
 from yolojax.ops.heads import Logits
 from yolojax.ops.spec import DecodeSpec
 
-FLOATS = ("float32", "float16", "bfloat16", "float64")
-
 
 @functools.partial(jax.jit, static_argnames="backend")
 def postprocess(logits: Any, img_info: Any, spec: DecodeSpec, *, backend: Any = "jax") -> Detections:
@@ -29,7 +27,7 @@ def postprocess(logits: Any, img_info: Any, spec: DecodeSpec, *, backend: Any = 
         backend: "jax", or the compiled Yolo and detection kernels of "host", "cuda" or "ascend". Those
             take at most 1,024 candidates, and no agnostic NMS.
     """
-    batch = check_heads("logits", logits, spec, FLOATS)
+    batch = check_heads("logits", logits, spec, checks.FLOATS)
     return find_boxes([Logits(head, spec.mode) for head in logits], img_info, spec, batch, backend)
 
 

@@ -108,7 +108,7 @@ def split_by_kernel(
     return tuple(native.call(backend, "yolo", [x], planes, (), area=area, mode=mode.value, **settings))
 
 
-def _check_input(x: Any, boxes: int, classes: int) -> None:
+def _check_input(x: Any, boxes: Any, classes: Any) -> None:
     checks.array_of("x", x, "float16", "float32")
     if x.ndim < 3 or 0 in x.shape[-2:]:
         raise ValueError(f"x has shape {x.shape}, but must be (..., channels, H, W), with H and W above 0.")

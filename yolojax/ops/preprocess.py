@@ -45,7 +45,7 @@ def aipp(
     """
     if not isinstance(config, AippConfig):
         raise ValueError(f"config is a {type(config).__name__}, but must be an AippConfig.")
-    checks.array_of("images", images, "uint8", "float32", "float16", "bfloat16", "float64")
+    checks.array_of("images", images, "uint8", *checks.FLOATS)
     checks.one_of("dtype", np.dtype(dtype).name, ("float16", "uint8", "float32"))
     checks.one_of("layout", layout, ("NCHW", "NHWC"))
     if (config.aipp_mode == "dynamic") != (params is not None):
@@ -61,7 +61,9 @@ def aipp(
 @functools.partial(jax.jit, static_argnames=("dtype", "layout", "backend"))
 def _static(images: Array, config: AippConfig, dtype: np.dtype, layout: str, backend: Any) -> Array:
     def in_jax(images: Array, config: AippConfig) -> Array:
-        return mapped(lambda image: _one_image(image, config, dtype, layout), images.ndim - 3)(images)
+        batch = images.shape[:-3]
+        configs = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape), config)
+        return mapped(functools.partial(_one_image, dtype=dtype, layout=layout), len(batch))(images, configs)
 
     kernel = functools.partial(static_by_kernel, dtype=dtype, layout=layout, backend=backend)
     run = in_jax if backend == "jax" else with_jax_gradient(kernel, in_jax)

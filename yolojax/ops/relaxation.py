@@ -14,7 +14,7 @@ from yolojax.ops.activations import probabilities
 from yolojax.ops.batching import mapped
 from yolojax.ops.boxes import Corners, iou, to_pixels
 from yolojax.ops.engine import for_each_image
-from yolojax.ops.fused import FLOATS, check_heads
+from yolojax.ops.fused import check_heads
 from yolojax.ops.gathering import box_at
 from yolojax.ops.heads import Logits
 from yolojax.ops.spec import DecodeSpec
@@ -48,7 +48,7 @@ def relaxed_postprocess(
 
 @functools.partial(jax.jit, static_argnames="candidates")
 def _relaxed(logits: Any, img_info: Any, spec: DecodeSpec, temperature: Any, candidates: int) -> Relaxed:
-    batch = check_heads("logits", logits, spec, FLOATS)
+    batch = check_heads("logits", logits, spec, checks.FLOATS)
     temperature = jnp.broadcast_to(jnp.asarray(temperature, jnp.float32), batch)
     one_image = functools.partial(_one_image, candidates=candidates)
     return mapped(one_image, len(batch))(logits, *for_each_image(img_info, spec, batch), temperature)

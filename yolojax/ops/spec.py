@@ -57,7 +57,7 @@ class DecodeSpec(Frozen):
             self.to_dict()
             | {"anchors": anchors, "classes": checks.whole_number("classes", self.classes, 1)}
             | {"scale_x_y": _scales(self.scale_x_y, len(anchors))}
-            | {name: checks.whole_number(name, getattr(self, name), 1, checks.MAX_TOPN) for name in caps}
+            | {name: checks.whole_number(name, getattr(self, name), 1, checks.MAX_CAP) for name in caps}
             | {name: checks.fraction(name, getattr(self, name)) for name in self.leaves}
         )
 

@@ -15,6 +15,7 @@ from flax import nnx
 
 from yolojax.data import Batch, steps_per_epoch, training_batches
 from yolojax.evaluation import evaluate
+from yolojax.evaluation.classes import match_classes
 from yolojax.models import Detector, save
 from yolojax.models.calibration import calibrate
 from yolojax.models.int8 import add_blank_quantisers
@@ -60,6 +61,7 @@ def train(
     data = data if isinstance(data, Splits) else load_splits(data)
     for note in filter(None, (data.note, *prepare(detector, data.train, settings))):
         listener.note(note)
+    match_classes(detector.names, data.val.names)  # refuses now, not after an epoch
     record = new_record(detector, data.train, settings)
     if earlier:
         check_same_run(out, earlier, record)

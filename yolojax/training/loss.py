@@ -11,11 +11,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from yolojax.data.resizing import height_and_width
-from yolojax.ops import DecodeSpec
+from yolojax.ops import DecodeSpec, checks
 from yolojax.ops.activations import Mode
 from yolojax.ops.batching import mapped
 from yolojax.ops.boxes import Corners, Frame, Offsets, decode, iou
-from yolojax.ops.fused import FLOATS, check_heads
+from yolojax.ops.fused import check_heads
 from yolojax.training.targets import assign
 
 BOX_WEIGHT = 5.0
@@ -57,7 +57,7 @@ def loss_terms(logits: Any, boxes: Any, labels: Any, spec: DecodeSpec, size: Any
 
 @functools.partial(jax.jit, static_argnames="size")
 def _loss_terms(logits: Any, boxes: Any, labels: Any, spec: DecodeSpec, size: tuple[int, int]) -> LossTerms:
-    batch = check_heads("logits", logits, spec, FLOATS)
+    batch = check_heads("logits", logits, spec, checks.FLOATS)
     boxes, labels = checked_labels(boxes, labels, batch)
     if spec.mode not in (Mode.SIGMOID, Mode.SOFTMAX_CLASSES):
         raise ValueError(
@@ -74,7 +74,12 @@ def checked_labels(
     boxes: Any, labels: Any, batch: tuple[int, ...]
 ) -> tuple[Float[Array, "*n m 4"], Int[Array, "*n m"]]:
     """With at least one slot, and every box that is padding made harmless and labelled -1."""
-    boxes, labels = jnp.asarray(boxes, jnp.float32), jnp.asarray(labels)
+    try:
+        boxes, labels = jnp.asarray(boxes, jnp.float32), jnp.asarray(labels)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "boxes and labels must be arrays: pad every image to M boxes, with the label -1."
+        ) from None
     if labels.ndim == 0 or labels.shape[:-1] != batch or boxes.shape != (*labels.shape, 4):
         raise ValueError(
             f"boxes has shape {boxes.shape} and labels {labels.shape}, but logits with batch axes {batch} "

@@ -1,6 +1,7 @@
 """From Darknet's .cfg, .weights and .names files to a `Detector`."""
 
 import struct
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -79,17 +80,24 @@ def _cfg_beside(weights: Path) -> Path:
 
 def _names_beside(cfg: Path, classes: int) -> list[str] | None:
     """Those of the cfg's own .names file, or else of the only one beside it that has `classes` names."""
-    if (own := cfg.with_suffix(".names")).is_file():
-        if len(names := _read_names(own)) != classes:
-            raise ValueError(f"{own} has {len(names)} names, but {cfg.name} has {classes} classes.")
-        return names
-    beside = {path: _read_names(path) for path in sorted(cfg.parent.glob("[!.]*.names"))}
-    fitting = {tuple(names): path.name for path, names in beside.items() if len(names) == classes}
+    own = cfg.with_suffix(".names")
+    beside = [own] if own.is_file() else sorted(cfg.parent.glob("[!.]*.names"))
+    fitting = {tuple(_read_names(path)): path.name for path in beside if _count_names(path) == classes}
     if len(fitting) > 1:
         raise ValueError(
             f"{' and '.join(fitting.values())} each fit {cfg}: copy the right one to {own.name}."
         )
+    if beside and not fitting:
+        cause = f"{beside[0]} has {_count_names(beside[0])} names, but {cfg.name} has {classes} classes"
+        if own.is_file():
+            raise ValueError(f"{cause}.")
+        warnings.warn(f"{cause}, so they go by their numbers.", stacklevel=1)
     return list(*fitting) or None
+
+
+def _count_names(path: Path) -> int:
+    """In any encoding: the file may belong to another model."""
+    return sum(bool(line.strip()) for line in path.read_bytes().splitlines())
 
 
 def _read_names(path: Path) -> list[str]:

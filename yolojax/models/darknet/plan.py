@@ -189,7 +189,7 @@ def _sources(section: Section, key: str, shapes: list[Shape]) -> tuple[int, ...]
 
 
 def _activation(section: Section, default: str) -> str:
-    name = section.text("activation") or default
+    name = default if section.text("activation") is None else section.values["activation"]
     if name not in ACTIVATIONS:
         raise section.error(
             f"has activation={name}, but those supported are {', '.join(ACTIVATIONS)}.", "activation"
