@@ -113,7 +113,6 @@ def training_rows() -> Iterator[Row]:
         model = nnx.merge(graph, params, rest, copy=True)
         return sum((head**2).mean() for head in model(features)), nnx.split(model, nnx.Param, ...)[2]
 
-    @jax.jit
     def step(params: Any, rest: Any, moments: Any, features: jax.Array) -> Any:
         (value, rest), gradients = jax.value_and_grad(loss, has_aux=True)(params, rest, features)
         updates, moments = optimiser.update(gradients, moments, params)
@@ -124,7 +123,9 @@ def training_rows() -> Iterator[Row]:
 
     others = {"PyTorch": _torch_step(np.array(features))} if peers.HAS_TORCH else {}
     args = jax.device_put((params, rest, optimiser.init(params), features))
-    yield Row("a training step × 8", step, args, others, check, 1)
+    # As `yolojax train` compiles it.
+    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
+    yield Row("a training step × 8", jax.jit(step, compiler_options=options), args, others, check, 1)
 
 
 def _torch_step(features: np.ndarray) -> Callable[[], float]:

@@ -73,5 +73,6 @@ def _memory(row: Row) -> str:
     """The compiled program's peak beyond its inputs: its scratch space and its results."""
     if not row.traceable:
         return ""
-    sizes = jax.jit(row.ours).lower(*row.args).compile().memory_analysis()
+    jitted = row.ours if hasattr(row.ours, "lower") else jax.jit(row.ours)
+    sizes = jitted.lower(*row.args).compile().memory_analysis()
     return f"{(sizes.temp_size_in_bytes + sizes.output_size_in_bytes) / 1e6:,.1f} MB"

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from yolojax.data import letterbox
 from yolojax.ops import DecodeSpec, Detections
+from yolojax.ops.platforms import network_options
 
 # The most that an accelerator takes in one call, in powers of two, so that few sizes are compiled.
 _IMAGES_A_CALL = 32
@@ -92,7 +93,9 @@ def _program(structure: Any, pipeline: Pipeline, devices: tuple) -> tuple[Callab
         return pipeline(detector, pixels, img_info, spec)
 
     if jax.local_devices() == [devices[0]]:
-        return jax.jit(run), lambda arrays: arrays
+        return jax.jit(run, compiler_options=network_options()), lambda arrays: arrays
     mesh, whole, batch = Mesh(np.array(devices), "batch"), PartitionSpec(), PartitionSpec("batch")
     sharded = jax.shard_map(run, mesh=mesh, in_specs=(whole, batch, batch), out_specs=batch, check_vma=False)
-    return jax.jit(sharded), lambda arrays: jax.device_put(arrays, NamedSharding(mesh, whole))
+    return jax.jit(sharded, compiler_options=network_options()), lambda arrays: jax.device_put(
+        arrays, NamedSharding(mesh, whole)
+    )

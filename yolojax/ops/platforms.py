@@ -17,6 +17,11 @@ def targets_cpu() -> bool:
     return jax.default_backend() == "cpu" and not plain_forms.value
 
 
+def network_options() -> dict[str, Any]:
+    """Compiler options for this package's own top-level programs that run a network."""
+    return {"xla_cpu_prefer_vector_width": 512} if targets_cpu() else {}  # where the CPU has such vectors
+
+
 def by_platform(*args: Any, cpu: Callable[..., Result], accelerator: Callable[..., Result]) -> Result:
     """Calls the form for the processor that the program is compiled for."""
     if plain_forms.value:

@@ -12,6 +12,7 @@ from yolojax.data import Batch
 from yolojax.models import Detector
 from yolojax.models.detector import Description
 from yolojax.models.int8 import is_quantised
+from yolojax.ops.platforms import network_options
 from yolojax.training.loss import loss_terms
 from yolojax.training.settings import TrainingSettings
 from yolojax.training.suppression import suppression_loss
@@ -81,4 +82,4 @@ def make_step(
         updates, moments = optimiser.update(gradients, state.optimiser, state.params)
         return TrainingState(optax.apply_updates(state.params, updates), statistics, moments), losses
 
-    return jax.jit(step, donate_argnums=0)
+    return jax.jit(step, donate_argnums=0, compiler_options=network_options())
