@@ -114,9 +114,16 @@ class Serial:
 
     @staticmethod
     def best(
-        score: Callable[[Array], Array], count: Count, capacity: int, floor: ScalarLike, limit: int
-    ) -> tuple[Int32[Array, " limit"], Count]:
-        """The first `limit` indices by falling score, ties in order, and how many score above `floor`."""
+        score: Callable[[Array], Array],
+        count: Count,
+        capacity: int,
+        floor: ScalarLike,
+        order: Int32[Array, " slots"],
+    ) -> tuple[Int32[Array, " slots"], Count]:
+        """Fills `order` with indices by falling score, ties in order, and counts the scores above `floor`.
+
+        Its last slot is spare.
+        """
 
         def insert(i: Array, state: Any) -> Any:
             order, total = state
@@ -130,38 +137,41 @@ class Serial:
                 order, slot = at
                 return put(order, slot, take(order, slot - 1)), slot - 1
 
-            order, slot = lax.while_loop(is_below_mine, move_down, (order, jnp.minimum(total, limit)))
+            order, slot = lax.while_loop(
+                is_below_mine, move_down, (order, jnp.minimum(total, len(order) - 1))
+            )
             return put(order, slot, i), total + 1
 
-        def gather(i: Array, state: Any) -> Any:
-            passing, total = state
-            return put(passing, total, i), total + (score(i) > floor).astype(jnp.int32)
+        def next_above_floor(start: Array) -> Array:
+            return lax.while_loop(lambda i: (i < count) & ~(score(i) > floor), lambda i: i + 1, start)
 
-        passing, total = loop(0, count, gather, (jnp.zeros(capacity, jnp.int32), jnp.int32(0)))
-        start = (jnp.zeros(limit + 1, jnp.int32), jnp.int32(0))
-        order, _ = loop(0, total, lambda i, state: insert(take(passing, i), state), start)
-        return order[:limit], total
+        start = next_above_floor(jnp.int32(0)), (order, jnp.int32(0))
+        return lax.while_loop(
+            lambda at: at[0] < count, lambda at: (next_above_floor(at[0] + 1), insert(*at)), start
+        )[1]
 
     @staticmethod
-    def join(group: Callable, live: Bool[Array, " groups"], limit: int) -> tuple[Any, Count, Bool[Array, ""]]:
-        """Joins `items[:count]` of each live `items, count, flag = group(g)`, up to `limit` items.
+    def join(
+        group: Callable, live: Bool[Array, " groups"], limit: int, scratch: Any
+    ) -> tuple[Any, Count, Bool[Array, ""]]:
+        """Joins `items[:count]` of each live `(items, _), count, flag = group(g, scratch)`, up to `limit`.
 
-        Gives each item's group and value, their number (above `limit` if some were cut), and
-        whether any flag was set.
+        `scratch` gives the shapes of that first pair, which each group reuses. The result is each item's
+        group and value, their number (above `limit` if some were cut), and whether any flag was set.
         """
         groups, group_count = Serial.where(live, len(live))
 
         def step(state: Any) -> Any:
-            g, joined, total, flagged = state
+            g, joined, total, flagged, scratch = state
             mine = take(groups, g)
-            items, count, flag = group(mine)
+            scratch, count, flag = group(mine, scratch)
             stop = jnp.minimum(total + count, limit)
-            joined = Serial.fill(joined, total, stop, lambda i: (mine, take(items, i - total)))
-            return g + 1, joined, total + count, flagged | flag
+            joined = Serial.fill(joined, total, stop, lambda i: (mine, take(scratch[0], i - total)))
+            return g + 1, joined, total + count, flagged | flag, scratch
 
         empty = (jnp.zeros(limit, jnp.int32), jnp.zeros(limit, jnp.int32))
-        start = (jnp.int32(0), empty, jnp.int32(0), jnp.bool(False))
-        return lax.while_loop(lambda at: (at[0] < group_count) & (at[2] <= limit), step, start)[1:]
+        start = (jnp.int32(0), empty, jnp.int32(0), jnp.bool(False), _zeros(scratch))
+        return lax.while_loop(lambda at: (at[0] < group_count) & (at[2] <= limit), step, start)[1:4]
 
 
 class Parallel:
@@ -193,15 +203,22 @@ class Parallel:
 
     @staticmethod
     def best(
-        score: Callable[[Array], Array], count: Count, capacity: int, floor: ScalarLike, limit: int
-    ) -> tuple[Int32[Array, " limit"], Count]:
+        score: Callable[[Array], Array],
+        count: Count,
+        capacity: int,
+        floor: ScalarLike,
+        order: Int32[Array, " slots"],
+    ) -> tuple[Int32[Array, " slots"], Count]:
         scores: Float32[Array, " capacity"] = jax.vmap(score)(_indices(capacity))
         passes = (scores > floor) & (_indices(capacity) < count)
-        return lax.top_k(jnp.where(passes, scores, -jnp.inf), limit)[1], passes.sum(dtype=jnp.int32)
+        _, best = lax.top_k(jnp.where(passes, scores, -jnp.inf), len(order) - 1)
+        return jnp.pad(best, (0, 1)), passes.sum(dtype=jnp.int32)
 
     @staticmethod
-    def join(group: Callable, live: Bool[Array, " groups"], limit: int) -> tuple[Any, Count, Bool[Array, ""]]:
-        items, counts, flags = jax.vmap(group)(_indices(len(live)))
+    def join(
+        group: Callable, live: Bool[Array, " groups"], limit: int, scratch: Any
+    ) -> tuple[Any, Count, Bool[Array, ""]]:
+        (items, _), counts, flags = jax.vmap(group, (0, None))(_indices(len(live)), _zeros(scratch))
         totals = jnp.cumsum(counts, dtype=jnp.int32)
         groups = _first_above(totals, limit)
         return (groups, items[groups, _indices(limit) - (totals - counts)[groups]]), totals[-1], flags.any()

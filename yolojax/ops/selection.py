@@ -118,27 +118,38 @@ def _suppress(
     limit = min(spec.pre_nms_topn, capacity)
     floor = spec.score_threshold if spec.nms == "per_class" else -jnp.inf
 
-    def one_group(group: Array) -> tuple[Array, Count, Array]:
+    lanes = schedule.lanes(limit)
+
+    def one_group(group: Array, scratch: Any) -> Any:
         def score(candidate: Array) -> Array:
             return run_at(candidates.scores, (candidate, group), 1)[0]
 
-        order, total = schedule.best(score, count, capacity, floor, limit)
-        kept, kept_count = _greedy_nms(candidates, order, jnp.minimum(total, limit), spec, schedule)
-        return kept, kept_count, total > limit
+        order, total = schedule.best(score, count, capacity, floor, scratch[0])
+        *scratch, kept = _greedy_nms(candidates, order, jnp.minimum(total, limit), scratch[1], spec, schedule)
+        return tuple(scratch), kept, total > limit
 
     live = schedule.any(lambda candidate: take(candidates.scores, candidate) > floor, count, capacity)
-    return schedule.join(one_group, live, spec.post_nms_topn)
+    order = jax.ShapeDtypeStruct((limit + 1,), jnp.int32)
+    survivors = jax.ShapeDtypeStruct((4, -(-limit // lanes) * lanes), jnp.float32)
+    return schedule.join(one_group, live, spec.post_nms_topn, (order, survivors))
 
 
 def _greedy_nms(
-    candidates: Candidates, order: Int32[Array, " m"], count: Count, spec: DecodeSpec, schedule: Schedule
-) -> tuple[Int32[Array, " m"], Count]:
-    """Those of `order[:count]` that no earlier survivor overlaps."""
-    lanes = schedule.lanes(len(order))
-    blocks = -(-len(order) // lanes)
+    candidates: Candidates,
+    order: Int32[Array, " slots"],
+    count: Count,
+    survivors: Float32[Array, "4 m"],
+    spec: DecodeSpec,
+    schedule: Schedule,
+) -> tuple[Int32[Array, " slots"], Float32[Array, "4 m"], Count]:
+    """Moves those of `order[:count]` that no earlier survivor overlaps to its front, and counts them.
+
+    `survivors` is scratch space for their corners.
+    """
+    lanes = schedule.lanes(survivors.shape[1])
 
     def visit(rank: Array, state: Any) -> Any:
-        survivors, survivor_count, kept, kept_count = state
+        order, survivors, kept_count, survivor_count = state
         candidate = take(order, rank)
         box = take(candidates.corners, candidate)
 
@@ -146,22 +157,19 @@ def _greedy_nms(
             others = lax.dynamic_slice_in_dim(
                 survivors, block * lanes, lanes, 1, allow_negative_indices=False
             )
-            return overlaps(Corners(*others), Corners(*box), spec.iou_threshold)
+            is_in_use = jnp.arange(lanes, dtype=jnp.int32) < survivor_count - block * lanes
+            return is_in_use & overlaps(Corners(*others), Corners(*box), spec.iou_threshold)
 
         blocks_in_use = lax.div(survivor_count + (lanes - 1), jnp.int32(lanes))
-        survives = ~schedule.any(block_overlaps, blocks_in_use, blocks).any()
-        # Unused slots stay empty boxes, which overlap nothing.
-        survivors = lax.dynamic_update_index_in_dim(
-            survivors, jnp.where(survives, box, 0), survivor_count, 1, allow_negative_indices=False
-        )
+        survives = ~schedule.any(block_overlaps, blocks_in_use, survivors.shape[1] // lanes).any()
         is_kept = survives & (take(candidates.label, candidate) >= 0)
+        # Reading `survives` orders this write after the reads above, so that XLA does it in place.
+        box = jnp.where(survives, box, 0)
         return (
-            survivors,
-            survivor_count + survives.astype(jnp.int32),
-            put(kept, kept_count, candidate),
+            put(order, kept_count, candidate),
+            lax.dynamic_update_index_in_dim(survivors, box, survivor_count, 1, allow_negative_indices=False),
             kept_count + is_kept.astype(jnp.int32),
+            survivor_count + survives.astype(jnp.int32),
         )
 
-    none = jnp.int32(0)
-    start = (jnp.zeros((4, blocks * lanes), jnp.float32), none, jnp.zeros_like(order), none)
-    return loop(0, count, visit, start)[2:]
+    return loop(0, count, visit, (order, survivors, jnp.int32(0), jnp.int32(0)))[:3]
