@@ -32,13 +32,13 @@ Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write
 Aipp = Annotated[
     str | None,
     typer.Option(
-        metavar="FILE|PRESET",
+        metavar="CONFIG",
         help="An aipp.cfg, or NV12 frames of bt601_full, bt601_limited, bt709_full or bt709_limited.",
         show_default="the model's own",
     ),
 ]
 Backend = Annotated[
-    str, typer.Option(metavar="jax|host|cuda|ascend", help="What runs the pre- and post-processing.")
+    str, typer.Option(metavar="NAME", help="What runs the operators: jax, host, cuda or ascend.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that are already in --out.")]
 

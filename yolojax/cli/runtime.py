@@ -14,8 +14,8 @@ _MALLOC_OPTIONS = {-8: 1, -4: 0, -1: 2**31 - 1}  # M_ARENA_MAX, M_MMAP_MAX, M_TR
 Distributed = Annotated[
     str | None,
     typer.Option(
-        metavar="HOST:PORT,N,I|auto",
-        help="Be process I of N, whose process 0 is at HOST:PORT. `auto` asks Slurm, Open MPI or the like.",
+        metavar="JOB",
+        help="HOST:PORT,N,I: be process I of N, whose first is at HOST:PORT. `auto` asks Slurm or Open MPI.",
     ),
 ]
 
