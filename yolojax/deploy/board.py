@@ -60,7 +60,7 @@ class Board:
         found = unpack(*outputs)[: len(image_sizes)]
         if self.resize == "stretch":
             network = np.array(self.size[::-1])
-            for rows, image in zip(found, np.array(image_sizes)[:, ::-1]):  # noqa: B905 (older Pythons)
+            for rows, image in zip(found, np.array(image_sizes)[:, ::-1]):
                 was_clipped = rows[:, 2:4] >= network - 1
                 rows[:, :4] *= np.tile(image / network, 2)
                 rows[:, 2:4] = np.where(was_clipped, image - 1, np.minimum(rows[:, 2:4], image - 1))
