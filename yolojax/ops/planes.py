@@ -89,7 +89,31 @@ def _split(
     box = runs[:, :4].swapaxes(0, 1).reshape(4, boxes, area)
     coord = jnp.concatenate([jax.nn.sigmoid(box[0]), jax.nn.sigmoid(box[1]), box[3], box[2]])
     objectness, classes = zip(*(probabilities(run[4], run[5:], mode, axis=0) for run in runs), strict=True)
+    if len(runs) == 1 and not mode.couples_classes and boxes * area >= 32:  # no padding is longer
+        return (
+            stored([coord]),
+            stored(objectness),
+            _padded_sigmoids(x.ravel(), len(classes[0]), stored([classes[0][-1]])),
+        )
     return stored([coord]), stored(objectness), stored(classes)
+
+
+def _padded_sigmoids(
+    flat: Float[Array, " values"], classes: int, last: Float[Array, " padded"]
+) -> Float[Array, "k padded"]:
+    """The class planes of a field-major head, in one pass that every core shares.
+
+    Each is read with its padding's length, on into the next, and then masked. The `last` has no next.
+    """
+    cells = len(flat) // (5 + classes)
+
+    def plane(start: Array) -> Array:
+        run = lax.dynamic_slice_in_dim(flat, start, len(last), allow_negative_indices=False)
+        return jnp.where(jnp.arange(len(last)) < cells, jax.nn.sigmoid(run.astype(jnp.float32)), 0).astype(
+            flat.dtype
+        )
+
+    return jax.vmap(plane)(jnp.arange(5, 5 + classes, dtype=jnp.int32) * cells).at[-1].set(last)
 
 
 def split_by_kernel(
