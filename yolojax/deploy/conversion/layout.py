@@ -44,7 +44,7 @@ class Tensor:
     def reshaped(self, shape: Shape) -> "Tensor":
         # Where NumPy can reshape such an array without a copy, the view's strides give the new order.
         memory = np.empty([self.shape[axis] for axis in self.order], np.bool_)
-        view = memory.transpose(np.argsort(self.order)).reshape(shape)
+        view = memory.transpose(np.argsort(self.order).tolist()).reshape(shape)
         if not np.may_share_memory(memory, view):
             return Tensor(self.laid_out(range(len(self.shape))), shape, tuple(range(len(shape))))
         order = sorted(_long_axes(shape, range(len(shape))), key=lambda axis: -view.strides[axis])
