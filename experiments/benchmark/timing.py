@@ -51,7 +51,7 @@ def measure(row: Row) -> list[str]:
         against = [
             fastest,
             _duration(seconds[fastest]),
-            f"{ratio:.1f}× ({ratios.min():.1f}–{ratios.max():.1f})",
+            f"{ratio:.2f}× ({ratios.min():.1f}–{ratios.max():.1f})",
             goal,
         ]
     return [row.name, _duration(seconds["ours"]), *against, f"{first_call:.1f} s", _memory(row)]

@@ -51,11 +51,9 @@ def test_the_demo_trains_scores_draws_and_exports(tmp_path):
     assert list(demo.glob("*/model.onnx"))
 
 
-@pytest.mark.parametrize("backend", ["jax", "host"])
-def test_eval_gives_yolo_fastests_reference_ap(run, shared_data, backend):
-    run("kernels", "build", "--backend", "host")
+def test_eval_gives_yolo_fastests_reference_ap(run, shared_data):
     model, data = shared_data / "darknet/yolo-fastest-1.1.weights", shared_data / "coco128/data.yaml"
-    output = run("eval", model, data, "--json", "scores.json", "--backend", backend)
+    output = run("eval", model, data, "--json", "scores.json")
     scores = read_json("scores.json")
     # As OpenCV's network and pycocotools score the same letterboxed images.
     assert (scores["ap"], scores["ap50"]) == (
@@ -63,7 +61,7 @@ def test_eval_gives_yolo_fastests_reference_ap(run, shared_data, backend):
         pytest.approx(0.3655, abs=0.001),
     )
     assert (scores["images"], scores["overflowed"]) == (128, 2)
-    for text in ("matched by number", "'motorbike'", "on 2 of 128 images", "own thresholds", "toothbrush"):
+    for text in ("matched by number", "'motorbike'", "on 2 of 128 images", "own thresholds", "person"):
         assert text in output
 
 

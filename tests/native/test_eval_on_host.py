@@ -11,9 +11,9 @@ def test_eval_gives_pure_jaxs_ap_on_coco128(backend, shared_data, tmp_path, monk
         model, data = shared_data / "darknet/yolo-fastest-1.1.weights", shared_data / "coco128/data.yaml"
         command = [sys.executable, "-c", "from yolojax.cli import main; main()", "eval", model, data]
         done = subprocess.run(
-            [*command, "--backend", name, "--json", tmp_path / name], capture_output=True, text=True
+            [*command, "--backend", name, "--json", tmp_path / f"{name}.json"], capture_output=True, text=True
         )
-        return done.stderr if done.returncode else json.loads((tmp_path / name).read_text())
+        return done.stderr if done.returncode else json.loads((tmp_path / f"{name}.json").read_text())
 
     in_jax, by_kernels = evaluate("jax"), evaluate(backend)
     assert in_jax["ap"] > 0.1

@@ -65,11 +65,7 @@ def max_pool(x: Maps, size: int, stride: int, padding: tuple[int, int]) -> Maps:
 
 def upsample(x: Maps, factor: int = 2) -> Maps:
     """Nearest neighbour."""
-    n, height, width, channels = x.shape
-    copies = jnp.broadcast_to(x[:, :, None, :, None], (n, height, factor, width, factor, channels))
-    # One pair of axes at a time, which is all that an explicitly sharded array allows.
-    rows = copies.reshape(n, height * factor, width, factor, channels)
-    return rows.reshape(n, height * factor, width * factor, channels)
+    return x.repeat(factor, axis=1).repeat(factor, axis=2)
 
 
 def _whole(x: Array) -> jax.NamedSharding:

@@ -45,4 +45,5 @@ class TrainingSettings:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "TrainingSettings":
-        return dataclasses.replace(cls(**values), augmentation=Augmentation(**values["augmentation"]))
+        fields: dict[str, Any] = values | {"augmentation": Augmentation(**values["augmentation"])}
+        return cls(**fields)
