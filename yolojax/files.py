@@ -29,3 +29,8 @@ def holds_work(folder: Path) -> bool:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, but must be a folder.")
     return folder.exists() and any(path.suffix != PARTIAL_SUFFIX for path in folder.iterdir())
+
+
+def claim_folder(folder: Path, overwrite: bool) -> None:
+    if holds_work(folder) and not overwrite:
+        raise FileExistsError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")

@@ -8,6 +8,7 @@ import typer
 
 from yolojax.cli import options
 from yolojax.cli.terminal import say, warn
+from yolojax.files import claim_folder
 
 
 def command(
@@ -42,7 +43,7 @@ def command(
     from yolojax.deploy.chips import chip_of
 
     chip_of(soc)
-    options.claim_folder(out, overwrite)
+    claim_folder(out, overwrite)
     write_bundle(
         options.open_model(model, threshold),
         out,

@@ -56,11 +56,6 @@ def open_model(model: str, threshold: float | None = None, aipp: str | None = No
     return detector
 
 
-def claim_folder(folder: Path, overwrite: bool) -> None:
-    if holds_work(folder) and not overwrite:
-        raise FileExistsError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
-
-
 def fresh_folder(stem: str) -> Path:
     """runs/stem, or runs/stem-2 and so on: a default never meets earlier work."""
     number, folder = 1, Path("runs", stem)

@@ -7,6 +7,7 @@ import typer
 
 from yolojax.cli import options
 from yolojax.cli.terminal import progress_bar, say
+from yolojax.files import claim_folder
 
 
 def command(
@@ -28,7 +29,7 @@ def command(
     from yolojax.models import quantize, save
     from yolojax.training.splits import training_split
 
-    options.claim_folder(out, overwrite)
+    claim_folder(out, overwrite)
     detector, dataset = (
         options.open_model(model, aipp=aipp),
         load_dataset(data, split or training_split(data)),

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from yolojax.deploy.board import MANIFEST
-from yolojax.files import PARTIAL_SUFFIX, holds_work
+from yolojax.files import PARTIAL_SUFFIX, claim_folder
 
 
 @contextlib.contextmanager
 def staged(out: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder, whose files go to `out` if the block succeeds."""
-    if holds_work(out) and not overwrite:
-        raise FileExistsError(f"{out} is not empty. Choose another folder, or pass --overwrite.")
+    claim_folder(out, overwrite)
     # Only a move within one file system is a rename.
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not nearest.is_dir():
