@@ -33,8 +33,7 @@ def convolve(x: Maps, kernel: Kernel, stride: int, padding: int, groups: int, tr
             return (x.reshape(-1, x.shape[-1]) @ kernel[0, 0]).reshape(*x.shape[:3], kernel.shape[-1])
         if groups == 1 and size == 3 and len(x) == 1 and x.shape[-1] <= 4:
             # A first layer has too few channels for XLA's convolution, and one image's patches stay in cache.
-            rows = _shifts(_padded(x, padding), 1, size, stride)
-            patches = jnp.concatenate([tap for row in rows for tap in _shifts(row, 2, size, stride)], axis=-1)
+            patches = jnp.concatenate(_taps(_padded(x, padding), size, stride), axis=-1)
             return patches @ kernel.reshape(-1, kernel.shape[-1])
         return plain(x, kernel)
 
@@ -86,27 +85,25 @@ def _padded(x: Array, padding: int) -> Array:
     return jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
 
 
+def _taps(padded: Array, size: int, stride: int) -> list[Array]:
+    """What each tap of a square window sees, row by row."""
+    batch, height, width, channels = padded.shape
+    rows, columns = ((length - size) // stride * stride + 1 for length in (height, width))
+    return [
+        lax.slice(padded, (0, y, x, 0), (batch, y + rows, x + columns, channels), (1, stride, stride, 1))
+        for y, x in itertools.product(range(size), repeat=2)
+    ]
+
+
 def _sum_of_taps(padded: Array, kernel: Array, stride: int) -> Array:
     size = len(kernel)
-    spans = [(length - size) // stride * stride + 1 for length in padded.shape[1:3]]
-    products = (
-        lax.mul(
-            tap := lax.slice(
-                padded,
-                (0, row, column, 0),
-                (len(padded), row + spans[0], column + spans[1], padded.shape[3]),
-                (1, stride, stride, 1),
-            ),
-            lax.slice(kernel[None], (0, row, column, 0), (1, row + 1, column + 1, tap.shape[3])),
-        )
-        for row, column in itertools.product(range(size), repeat=2)
-    )
-    return functools.reduce(lax.add, products)
+    weights = _taps(kernel[None], size, 1)
+    return functools.reduce(lax.add, map(lax.mul, _taps(padded, size, stride), weights))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _depthwise(x: Array, kernel: Array, stride: int, padding: int) -> Array:
-    """A sum of shifted slices. XLA's own grouped convolution is over ten times slower on a CPU."""
+    """A sum of shifted slices. XLA's own grouped convolution is many times slower on a CPU."""
     return _sum_of_taps(_padded(x, padding), kernel, stride)
 
 
