@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from yolojax.models.backbone import Backbone
-from yolojax.models.convolution import Maps, max_pool, upsample
 from yolojax.models.layers import ConvBlock
+from yolojax.models.maps import Maps
+from yolojax.models.resampling import max_pool, upsample
 
 Anchors = Sequence[Sequence[tuple[int, int]]]
 

@@ -10,7 +10,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
-from yolojax.models.convolution import Maps, convolve
+from yolojax.models.convolution import convolve
+from yolojax.models.maps import Maps
+from yolojax.models.normalisation import Moments, moments, scale_and_shift
 from yolojax.models.rounding import round_kernel
 from yolojax.ops import checks
 
@@ -77,8 +79,11 @@ class ConvBlock(nnx.Module):
         y = self.convolve(x, self.kernel[...])
         if self.scale is None:
             return y + self.bias[...].astype(y.dtype)
-        gain, shift = self._affine(*self._statistics(y))
-        return y * gain.astype(y.dtype) + shift.astype(y.dtype)
+        if self.use_running_average:
+            return scale_and_shift(y, *self._affine(self.mean[...], self.variance[...]), training=False)
+        batch = moments(y)
+        self.track(batch)
+        return self.normalise(y, batch)
 
     def convolve(self, x: Maps, kernel: Any) -> Maps:
         return convolve(
@@ -89,6 +94,15 @@ class ConvBlock(nnx.Module):
             self.groups,
             not self.use_running_average,
         )
+
+    def normalise(self, y: Maps, batch: Moments) -> Maps:
+        return scale_and_shift(y, *self._affine(*_mean_and_variance(batch)), training=True)
+
+    def track(self, batch: Moments) -> None:
+        """Moves the running statistics towards a batch's."""
+        statistics = _mean_and_variance(lax.stop_gradient(batch))
+        for running, now in zip((self.mean, self.variance), statistics, strict=True):
+            running[...] = NORM_MOMENTUM * running[...] + (1 - NORM_MOMENTUM) * now
 
     def activate(self, y: Maps) -> Maps:
         return ACTIVATIONS[self.activation](y)
@@ -109,15 +123,10 @@ class ConvBlock(nnx.Module):
         gain = self.scale[...] * lax.rsqrt(variance + NORM_EPSILON)
         return gain, self.bias[...] - mean * gain
 
-    def _statistics(self, y: Maps) -> tuple[Array, Array]:
-        if self.use_running_average:
-            return self.mean[...], self.variance[...]
-        wide = y.astype(jnp.float32)
-        mean = wide.mean((0, 1, 2))
-        variance = jnp.maximum(jnp.square(wide).mean((0, 1, 2)) - jnp.square(mean), 0)
-        for running, now in (self.mean, mean), (self.variance, variance):
-            running[...] = NORM_MOMENTUM * running[...] + (1 - NORM_MOMENTUM) * lax.stop_gradient(now)
-        return mean, variance
+
+def _mean_and_variance(batch: Moments) -> tuple[Array, Array]:
+    mean, mean_square = batch
+    return mean, jnp.maximum(mean_square - jnp.square(mean), 0)
 
 
 def _filled(length: int, value: float) -> Array:

@@ -11,8 +11,9 @@ import safetensors.numpy
 from flax import nnx
 
 from yolojax.models.backbones import Pyramid, Staged, YoloV3
-from yolojax.models.convolution import Maps, max_pool
 from yolojax.models.layers import ConvBlock
+from yolojax.models.maps import Maps
+from yolojax.models.resampling import max_pool
 
 DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
 _CONFIG_FILE, _WEIGHTS_FILE = "config.json", "model.safetensors"

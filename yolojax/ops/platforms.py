@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 # `with plain_forms(True):` traces the textbook form of each layer, for tools that read the program.
 plain_forms = jax.make_user_context(default_value=False)
 
+_barrier = jax.jit(lax.optimization_barrier)
+
 
 def targets_cpu() -> bool:
     return jax.default_backend() == "cpu" and not plain_forms.value
@@ -29,6 +31,16 @@ def by_platform(*args: Any, cpu: Callable[..., Result], accelerator: Callable[..
     if targets_cpu():
         return cpu(*args)  # there is no accelerator: spare the tracing of its form
     return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+
+
+def stored(arrays: Result) -> Result:
+    """The same arrays, which XLA's CPU back end must have in memory, all of them, before it uses any.
+
+    It would otherwise repeat their arithmetic inside each reader, in that reader's shape. It drops an
+    `optimization_barrier` before it fuses, but not a call that it may not inline. Gradients are stored too.
+    """
+    with set_xla_metadata(inlineable="false"):
+        return _barrier(arrays)
 
 
 def as_one_kernel(function: Callable[[], Result]) -> Result:

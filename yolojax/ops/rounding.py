@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
 
 from yolojax.ops.platforms import by_platform
 
@@ -15,7 +15,7 @@ _SUBNORMAL_STEP = 2.0**-24
 
 
 @jax.custom_jvp
-def with_gradient_of(value: Float32[Array, "*n"], smooth: Float32[Array, "*n"]) -> Float32[Array, "*n"]:
+def with_gradient_of(value: Float[Array, "*n"], smooth: Float[Array, "*n"]) -> Float[Array, "*n"]:
     """Exactly `value`, differentiated as `smooth`. Adding and subtracting `smooth` would round."""
     return value
 

@@ -1,5 +1,6 @@
 """A Darknet cfg as a Flax module."""
 
+import collections
 import functools
 from typing import Any
 
@@ -7,9 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from yolojax.models.backbone import Backbone
-from yolojax.models.convolution import Maps, max_pool, upsample
 from yolojax.models.darknet.plan import Layer, Plan, plan_network
 from yolojax.models.layers import ACTIVATIONS, ConvBlock
+from yolojax.models.maps import Maps
+from yolojax.models.resampling import max_pool, upsample
+from yolojax.models.series import in_series
 
 plan_of = functools.lru_cache(maxsize=16)(plan_network)
 
@@ -40,13 +43,28 @@ class DarknetBackbone(Backbone):
         return {"name": "darknet", "cfg": self.cfg}
 
     def __call__(self, x: Maps) -> list[Maps]:
-        outputs = {-1: x}
-        for number, layer in enumerate(self.plan.layers):
-            inputs = [outputs[source] for source in layer.sources]
-            outputs[number] = (
-                self.blocks[str(number)](*inputs) if str(number) in self.blocks else _apply(layer, inputs)
-            )
+        layers, outputs = self.plan.layers, {-1: x}
+        for numbers in self._steps():
+            first = layers[numbers[0]]
+            inputs = [outputs[source] for source in first.sources]
+            blocks = [self.blocks[str(number)] for number in numbers if str(number) in self.blocks]
+            outputs[numbers[-1]] = in_series(blocks, *inputs) if blocks else _apply(first, inputs)
         return [outputs[head.layer] for head in self.plan.heads]
+
+    def _steps(self) -> list[list[int]]:
+        """The layers, with each block that feeds only the next joined to it, until one narrows the map."""
+        layers = self.plan.layers
+        readers = collections.Counter(source for layer in layers for source in layer.sources)
+        steps: list[list[int]] = [[0]]
+        for number in range(1, len(layers)):
+            last, source = number - 1, layers[number - 1].sources[0]
+            are_blocks = str(last) in self.blocks and str(number) in self.blocks
+            narrows = source >= 0 and layers[last].shape.channels < layers[source].shape.channels
+            if are_blocks and readers[last] == 1 and not narrows:
+                steps[-1].append(number)
+            else:
+                steps.append([number])
+        return steps
 
 
 def _block(layer: Layer, inputs: int, rngs: nnx.Rngs | None) -> ConvBlock:
