@@ -32,7 +32,7 @@ def convolve(x: Maps, kernel: Kernel, stride: int, padding: int, groups: int, tr
         if (size, stride, padding, groups) == (1, 1, 0, 1):
             # With more axes than two, the kernel's gradient would transpose `x` first.
             y = multiply(computed_packed(x).reshape(-1, inputs), kernel[0, 0]).reshape(*x.shape[:3], outputs)
-        elif groups == 1 and size * inputs <= LANES and outputs <= LANES:
+        elif groups == 1 and size * inputs <= LANES:
             y = _by_patches(x, kernel, stride, padding, multiply)
         else:
             y = plain(computed_packed(x), kernel)
@@ -49,14 +49,15 @@ def _by_patches(x: Maps, kernel: Kernel, stride: int, padding: int, multiply: Ca
     (batch, height, width, inputs), (size, *_, outputs) = x.shape, kernel.shape
     rows, columns = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
     step = stride * inputs
-    served = 2 if columns % 2 == 0 and 2 * outputs <= LANES and size * inputs + step <= LANES else 1
+    served = 2 if columns % 2 == 0 and size * inputs + step <= LANES else 1
 
     borders = [(0, 0), (padding, padding), (padding * inputs, padding * inputs + LANES)]
     lines = stored(jnp.pad(stored(x).reshape(batch, height, width * inputs), borders))
     row, column, tap = jnp.indices((rows, columns // served, size), jnp.int32)
-    starts = jnp.stack([row * stride + tap, column * served * step], axis=-1).reshape(-1, size, 2)
-    axes = lax.GatherDimensionNumbers(offset_dims=(0, 3), collapsed_slice_dims=(1,), start_index_map=(1, 2))
-    patches = stored(lax.gather(lines, starts, axes, (batch, 1, LANES), mode="promise_in_bounds"))
+    starts = ((row * stride + tap) * lines.shape[2] + column * served * step).reshape(-1, size, 1)
+    axes = lax.GatherDimensionNumbers(offset_dims=(0, 3), collapsed_slice_dims=(), start_index_map=(1,))
+    flat = regrouped(lines, lines.shape[1] * lines.shape[2])
+    patches = stored(lax.gather(flat, starts, axes, (batch, LANES), mode="promise_in_bounds"))
 
     by_line = kernel.reshape(size, size * inputs, outputs)
     shifted = [

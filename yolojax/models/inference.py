@@ -7,16 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from yolojax.data import letterbox
 from yolojax.ops import DecodeSpec, Detections
 from yolojax.ops.platforms import network_options
+from yolojax.ops.schedules import loop, put, take
 
 # The most that an accelerator takes in one call, in powers of two, so that few sizes are compiled.
 _IMAGES_A_CALL = 32
-_MAX_WORKERS = 16
+# The most that a CPU takes in one call. Handing over the weights costs a tenth of an image.
+_TURNS_A_CALL = 4
+_THREADS = min(16, os.cpu_count() or 1)
 
 Pipeline = Callable[[Any, jax.Array, jax.Array, DecodeSpec], Detections]
 
@@ -55,47 +59,71 @@ def detect_images(
         return Detections(*(array[:0] for array in nothing))
 
     devices = (device,) if device else tuple(jax.local_devices()[: len(images)])
-    is_cpu = devices[0].platform == "cpu"
-    each = 1 if is_cpu else min(_IMAGES_A_CALL, 1 << (-(-len(images) // len(devices)) - 1).bit_length())
-    chunk = each * len(devices)
+    if takes_turns := len(devices) == 1 and devices[0].platform == "cpu":
+        # Whole images side by side keep a CPU's cores busier than one image's small layers can.
+        slots, share = _TURNS_A_CALL, min(_TURNS_A_CALL, -(-len(images) // _THREADS))
+    else:
+        each = min(_IMAGES_A_CALL, 1 << (-(-len(images) // len(devices)) - 1).bit_length())
+        slots = share = each * len(devices)
     arrays, structure = jax.tree.flatten((detector, spec))
-    run, place = _program(structure, pipeline, devices)
+    run, place = _program(structure, pipeline, devices, takes_turns)
     with jax.set_mesh(None):  # the caller's mesh is for its own batches
         arrays = place(arrays)
 
-    def start(first: int) -> Detections:
-        fitted = [fit(image, size, spec.resize) for image in images[first : first + chunk]]
-        fitted += fitted[-1:] * (chunk - len(fitted))
+    def start(first: int) -> tuple[Detections, int]:
+        pixels, img_info = np.empty((slots, *size, 3), np.uint8), np.zeros((slots, 4), np.float32)
+        mine = images[first : first + share]
+        for slot, image in enumerate(mine):
+            pixels[slot], img_info[slot] = fit(image, size, spec.resize)
+        if not takes_turns:
+            pixels[len(mine) :], img_info[len(mine) :] = pixels[0], img_info[0]
         with jax.set_mesh(None), jax.default_device(device):
-            return run(arrays, *(np.stack(part) for part in zip(*fitted, strict=True)))
+            return run(arrays, pixels, img_info), len(mine)
 
-    # The first call compiles, once. After it, whole images side by side keep a CPU's cores busier
-    # than one image's small layers can.
-    results, others = [start(0)], range(chunk, len(images), chunk)
-    results += (
-        _workers().map(lambda first: jax.device_get(start(first)), others) if is_cpu else map(start, others)
-    )
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(images)], *results)
+    def finish(found: Detections, count: int) -> list[np.ndarray]:
+        return [np.asarray(array)[:count] for array in found]
+
+    firsts = range(0, len(images), share)
+    if takes_turns and len(firsts) > 1:
+        parts = list(_workers().map(lambda first: finish(*start(first)), firsts))
+    else:
+        parts = [finish(*started) for started in list(map(start, firsts))]
+    return Detections(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @functools.cache
 def _workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(_MAX_WORKERS, os.cpu_count() or 1))
+    return ThreadPoolExecutor(_THREADS)
 
 
 @functools.lru_cache(maxsize=32)
-def _program(structure: Any, pipeline: Pipeline, devices: tuple) -> tuple[Callable, Callable]:
+def _program(
+    structure: Any, pipeline: Pipeline, devices: tuple, takes_turns: bool
+) -> tuple[Callable, Callable]:
     """The compiled function, and one that puts the detector's arrays where it needs them."""
 
     def run(arrays: list, pixels: jax.Array, img_info: jax.Array) -> Detections:
         detector, spec = jax.tree.unflatten(structure, arrays)
         detector.eval()  # a copy: the caller's keeps its mode
+        if takes_turns:
+            return _in_turn(lambda *image: pipeline(detector, *image, spec), pixels, img_info)
         return pipeline(detector, pixels, img_info, spec)
 
+    compiled = functools.partial(jax.jit, compiler_options=network_options(training=False))
     if jax.local_devices() == [devices[0]]:
-        return jax.jit(run, compiler_options=network_options()), lambda arrays: arrays
+        return compiled(run), lambda arrays: arrays
     mesh, whole, batch = Mesh(np.array(devices), "batch"), PartitionSpec(), PartitionSpec("batch")
     sharded = jax.shard_map(run, mesh=mesh, in_specs=(whole, batch, batch), out_specs=batch, check_vma=False)
-    return jax.jit(sharded, compiler_options=network_options()), lambda arrays: jax.device_put(
-        arrays, NamedSharding(mesh, whole)
-    )
+    return compiled(sharded), lambda arrays: jax.device_put(arrays, NamedSharding(mesh, whole))
+
+
+def _in_turn(function: Callable[..., Detections], pixels: jax.Array, img_info: jax.Array) -> Detections:
+    """`function` on one image at a time, up to the first whose `img_info` is zeros."""
+    one_image = jax.jit(lambda *image: take(function(*(array[None] for array in image)), 0))  # traced once
+    shapes = one_image.eval_shape(pixels[0], img_info[0])
+    blank = jax.tree.map(lambda like: jnp.zeros((len(pixels), *like.shape), like.dtype), shapes)
+
+    def step(slot: jax.Array, found: Detections) -> Detections:
+        return put(found, slot, one_image(*take((pixels, img_info), slot)))
+
+    return loop(0, jnp.count_nonzero(img_info[:, 0]), step, blank)

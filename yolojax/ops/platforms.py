@@ -1,5 +1,6 @@
 """What differs between XLA's back ends. Only speed depends on this file, never a result."""
 
+import platform
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,9 +20,15 @@ def targets_cpu() -> bool:
     return jax.default_backend() == "cpu" and not plain_forms.value
 
 
-def network_options() -> dict[str, Any]:
+def network_options(training: bool) -> dict[str, Any]:
     """Compiler options for this package's own top-level programs that run a network."""
-    return {"xla_cpu_prefer_vector_width": 512} if targets_cpu() else {}  # where the CPU has such vectors
+    if not targets_cpu():
+        return {}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has such vectors
+    if not training and platform.machine() == "x86_64":
+        # There, XLA's older library multiplies one image's small matrices faster.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+    return options
 
 
 def by_platform(*args: Any, cpu: Callable[..., Result], accelerator: Callable[..., Result]) -> Result:

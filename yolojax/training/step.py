@@ -82,4 +82,4 @@ def make_step(
         updates, moments = optimiser.update(gradients, state.optimiser, state.params)
         return TrainingState(optax.apply_updates(state.params, updates), statistics, moments), losses
 
-    return jax.jit(step, donate_argnums=0, compiler_options=network_options())
+    return jax.jit(step, donate_argnums=0, compiler_options=network_options(training=True))
