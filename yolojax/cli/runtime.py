@@ -9,7 +9,7 @@ import platformdirs
 import typer
 
 MAX_CACHE_BYTES = 1 << 30
-_MALLOC_OPTIONS = {-8: 1, -4: 0, -1: 2**31 - 1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
+_MALLOC_OPTIONS = {-4: 0, -1: 2**31 - 1}  # M_MMAP_MAX, M_TRIM_THRESHOLD
 
 Distributed = Annotated[
     str | None,
@@ -32,14 +32,18 @@ def cache_compilations() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Has glibc reuse freed memory. Call it before JAX starts its threads.
+    """Has glibc reuse freed memory. Call it before JAX starts its back end.
 
     XLA allocates each step's scratch space anew. A block that large goes back to the system every
     time, and a third of a CPU's training step is then page faults.
     """
+    import jax
+
     if platform.libc_ver()[0] == "glibc":
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
+        # Only the main thread's heap can hold such a block, so that thread must run the step.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def join(distributed: str | None) -> bool:
