@@ -17,6 +17,7 @@ from yolojax.ops.aipp_keys import NV12
 from yolojax.ops.batching import mapped
 from yolojax.ops.dispatch import with_jax_gradient
 from yolojax.ops.pixel_arithmetic import Conversion, Normalisation, transform
+from yolojax.ops.platforms import stored_on_cpu
 
 
 def checked_params(
@@ -121,7 +122,10 @@ def _one_image(
     )
     normalisation = Normalisation(*(settings[name][:3, None, None] for name in Normalisation._fields))
     features = transform(
-        [plane[None] for plane in planes], conversion, None if dtype == np.uint8 else normalisation, dtype
+        [plane[None] for plane in stored_on_cpu(planes)],
+        conversion,
+        None if dtype == np.uint8 else normalisation,
+        dtype,
     )
     return jnp.where(is_inside[None], features, 0)
 

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from yolojax import native
 from yolojax.ops import checks
 from yolojax.ops.activations import Mode, probabilities
 from yolojax.ops.batching import mapped, over_batch
 from yolojax.ops.dispatch import for_images, with_jax_gradient
+from yolojax.ops.platforms import jit_with_wide_vectors
 
 MAX_CLASSES = 1024
 CHANNEL_ORDERS = ("field_major", "anchor_major")
@@ -25,7 +26,7 @@ def padded(length: int) -> int:
 
 
 @functools.partial(
-    jax.jit,
+    jit_with_wide_vectors,
     static_argnames=(
         *("boxes", "classes", "yolo_version", "softmax", "background", "channel_order"),
         *("coords", "softmaxtree", "backend"),
@@ -76,44 +77,49 @@ def _split(
     area = x.shape[1] * x.shape[2]
     # Runs of cells that lie together in `x`, each as (fields, cells).
     runs = x.reshape(1, -1, boxes * area) if channel_order == "field_major" else x.reshape(boxes, -1, area)
-    runs = runs.astype(jnp.float32)
 
-    def stored(parts: Any) -> Array:
-        """Joined along the last axis, and padded. Written in place, which is faster than a concatenation."""
-        length = parts[0].shape[-1]
-        plane = jnp.zeros((*parts[0].shape[:-1], padded(len(parts) * length)), x.dtype)
-        for number, part in enumerate(parts):
-            plane = lax.dynamic_update_slice_in_dim(plane, part.astype(x.dtype), number * length, -1)
-        return plane
+    def fields(runs: Array, first: int, stop: int | None = None) -> Float32[Array, "fields cells"]:
+        return runs[:, first:stop].swapaxes(0, 1).reshape(-1, boxes * area).astype(jnp.float32)
 
-    box = runs[:, :4].swapaxes(0, 1).reshape(4, boxes, area)
-    coord = jnp.concatenate([jax.nn.sigmoid(box[0]), jax.nn.sigmoid(box[1]), box[3], box[2]])
-    objectness, classes = zip(*(probabilities(run[4], run[5:], mode, axis=0) for run in runs), strict=True)
-    if len(runs) == 1 and not mode.couples_classes and boxes * area >= 32:  # no padding is longer
-        return (
-            stored([coord]),
-            stored(objectness),
-            _padded_sigmoids(x.ravel(), len(classes[0]), stored([classes[0][-1]])),
-        )
-    return stored([coord]), stored(objectness), stored(classes)
+    def planes(values: Array) -> Array:
+        length = values.shape[-1]
+        return jnp.pad(values.astype(x.dtype), [(0, 0)] * (values.ndim - 1) + [(0, padded(length) - length)])
+
+    def sigmoids(runs: Array, first: int = 5) -> Array:
+        return planes(jax.nn.sigmoid(fields(runs, first)))
+
+    box = fields(runs, 0, 4).reshape(4, boxes, area)
+    coord = planes(jnp.concatenate([jax.nn.sigmoid(box[0]), jax.nn.sigmoid(box[1]), box[3], box[2]]))
+    objectness, classes = probabilities(fields(runs, 4, 5)[0], fields(runs, 5), mode, axis=0)
+    if mode.couples_classes or runs.shape[-1] < 32:  # padding could be longer than a run
+        return coord, planes(objectness), planes(classes)
+    in_one_pass = with_jax_gradient(lambda runs: _padded_sigmoids(runs, sigmoids(runs, -1)[0]), sigmoids)
+    return coord, planes(objectness), in_one_pass(runs)
 
 
 def _padded_sigmoids(
-    flat: Float[Array, " values"], classes: int, last: Float[Array, " padded"]
+    runs: Float[Array, "runs fields length"], last: Float[Array, " padded"]
 ) -> Float[Array, "k padded"]:
-    """The class planes of a field-major head, in one pass that every core shares.
+    """The class planes, in one pass that every core shares.
 
-    Each is read with its padding's length, on into the next, and then masked. The `last` has no next.
+    Each run is read as if it filled the whole plane, on into its neighbours, and then masked: that takes
+    whole vectors, and no branch. The `last` plane has no neighbour after it.
     """
-    cells = len(flat) // (5 + classes)
+    count, fields, length = runs.shape
+    flat, places = runs.ravel(), jnp.arange(len(last), dtype=jnp.int32)
 
-    def plane(start: Array) -> Array:
-        run = lax.dynamic_slice_in_dim(flat, start, len(last), allow_negative_indices=False)
-        return jnp.where(jnp.arange(len(last)) < cells, jax.nn.sigmoid(run.astype(jnp.float32)), 0).astype(
-            flat.dtype
-        )
+    def plane(field: Array) -> Array:
+        def read(run: int) -> Array:
+            start = (run * fields + field - run) * length
+            return lax.dynamic_slice_in_dim(flat, start, len(last), allow_negative_indices=False)
 
-    return jax.vmap(plane)(jnp.arange(5, 5 + classes, dtype=jnp.int32) * cells).at[-1].set(last)
+        logits = read(0)
+        for run in range(1, count):
+            logits = jnp.where(places < run * length, logits, read(run))
+        is_cell = places < count * length
+        return jnp.where(is_cell, jax.nn.sigmoid(logits.astype(jnp.float32)), 0).astype(flat.dtype)
+
+    return jax.vmap(plane)(jnp.arange(5, fields, dtype=jnp.int32)).at[-1].set(last)
 
 
 def split_by_kernel(

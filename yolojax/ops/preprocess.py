@@ -1,6 +1,7 @@
 """The Aipp operator."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from yolojax.ops.aipp_keys import BYTES_A_PIXEL, GREY, NV12, RGB, XRGB
 from yolojax.ops.batching import mapped
 from yolojax.ops.dispatch import with_jax_gradient
 from yolojax.ops.pixel_arithmetic import Conversion, Normalisation, transform
+from yolojax.ops.platforms import stored_on_cpu
 
 
 def aipp(
@@ -103,15 +105,20 @@ def _one_image(
     if layout == "NHWC" and config.input_format == RGB and not (config.csc_switch or config.rbuv_swap_switch):
         features = transform([_cropped(image, config)], None, normalisation, dtype)
     else:
-        features = _by_planes(image, config, normalisation, dtype)
-        if layout == "NHWC":
-            features = features.reshape(3, -1).T.reshape(*features.shape[1:], 3)
+        features = _by_planes(image, config, normalisation, dtype, layout)
+    return _padded(features, config, layout) if config.padding else features
 
-    borders = [config.borders[:2], config.borders[2:]]
-    borders.insert(0 if layout == "NCHW" else 2, (0, 0))
-    stored = np.uint8 if dtype == np.uint8 else np.float16
-    fill = np.float32(config.padding_value if config.padding else 0).astype(stored)
-    return jnp.pad(features, borders, constant_values=fill.astype(dtype))
+
+def _padded(features: Array, config: AippConfig, layout: str) -> Array:
+    held = np.uint8 if features.dtype == np.uint8 else np.float16
+    fill = np.float32(config.padding_value).astype(held).astype(features.dtype)
+    features, (top, bottom, left, right) = stored_on_cpu(features), config.borders
+    if layout == "NCHW":
+        return jnp.pad(features, [(0, 0), (top, bottom), (left, right)], constant_values=fill)
+    rows = jnp.pad(
+        features.reshape(len(features), -1), [(top, bottom), (3 * left, 3 * right)], constant_values=fill
+    )
+    return stored_on_cpu(rows).reshape(len(rows), -1, 3)
 
 
 def _by_planes(
@@ -119,12 +126,16 @@ def _by_planes(
     config: AippConfig,
     normalisation: Normalisation | None,
     dtype: np.dtype,
-) -> Shaped[Array, "3 _h _w"]:
-    def by_channel(values: Array) -> Array:
-        return values[:, None, None, None]
+    layout: str,
+) -> Array:
+    # A CPU's vectors can interleave the two columns that share a colour, or a pixel's channels, but not both.
+    in_pairs = config.input_format == NV12 and layout == "NCHW"
+    planes = [plane[None] for plane in _stored_planes(image, config, in_pairs)]
 
-    order = stored_order(config.input_format, config.rbuv_swap_switch)
-    planes, conversion = [plane[None] for plane in _stored_planes(image, config)], None
+    def by_channel(values: Array) -> Array:
+        return values.reshape(3, *[1] * (planes[0].ndim - 1))
+
+    order, conversion = stored_order(config.input_format, config.rbuv_swap_switch), None
     if config.csc_switch:
         # A swap moves the matrix's columns, so the input biases stay with the stored bytes.
         columns = [by_channel(config.matrix[:, column]) for column in order]
@@ -134,9 +145,11 @@ def _by_planes(
             conversion = Conversion(columns, [0.0] * 3, by_channel(config.output_bias))
     else:
         planes = [jnp.concatenate(jnp.broadcast_arrays(*(planes[channel] for channel in order)))]
-    features = transform(planes, conversion, jax.tree.map(by_channel, normalisation), dtype)
+    grouped = transform(planes, conversion, jax.tree.map(by_channel, normalisation), dtype)
     height, width = (config.crop_size_h, config.crop_size_w) if config.crop else config.source_size
-    return features.reshape(3, -1, features.shape[-1])[:, :height, :width]
+    rows = math.prod(grouped.shape[1:3])
+    features = (stored_on_cpu(grouped) if in_pairs else grouped).reshape(3, rows, -1)[:, :height, :width]
+    return features if layout == "NCHW" else features.reshape(3, -1).T.reshape(height, width, 3)
 
 
 def stored_order(input_format: str, swapped: bool) -> tuple[int, int, int]:
@@ -146,10 +159,11 @@ def stored_order(input_format: str, swapped: bool) -> tuple[int, int, int]:
     return (0, 2, 1) if input_format == NV12 else (2, 1, 0)
 
 
-def _stored_planes(
-    image: Shaped[Array, "rows w depth"], config: AippConfig
-) -> list[Shaped[Array, "groups _rows _w"]]:
-    """Cropped, with the rows in groups that share their colour: pairs in NV12, and otherwise single rows."""
+def _stored_planes(image: Shaped[Array, "rows w depth"], config: AippConfig, in_pairs: bool) -> list[Array]:
+    """Cropped, as (groups, rows, columns). A group of rows shares its colour: two in NV12, otherwise one.
+
+    With `in_pairs`, NV12's columns are grouped likewise, on two axes.
+    """
     if config.input_format == NV12:
         luma, chroma = jnp.split(image[..., 0], [config.src_image_size_h])
         if config.crop:  # to whole 2×2 blocks
@@ -157,13 +171,12 @@ def _stored_planes(
             rows = slice(top, top + (config.crop_size_h + 1) // 2)
             columns = slice(left, left + config.crop_size_w + config.crop_size_w % 2)
             luma, chroma = luma[2 * rows.start : 2 * rows.stop, columns], chroma[rows, columns]
-        # Each byte fills in for its neighbour: unlike a repeat, this reads whole vectors.
-        is_v = (np.arange(chroma.shape[1]) % 2 == 1)[None]
-        u, v = (
-            jnp.where(is_v, jnp.roll(chroma, 1, 1), chroma),
-            jnp.where(is_v, chroma, jnp.roll(chroma, -1, 1)),
-        )
-        return [luma.reshape(len(chroma), 2, -1), u[:, None], v[:, None]]
+        pairs = chroma.reshape(len(chroma), 1, -1, 2)
+        planes = [luma.reshape(len(chroma), 2, -1, 2), pairs[..., :1], pairs[..., 1:]]
+        if in_pairs:
+            return planes
+        planes[1:] = stored_on_cpu([jnp.broadcast_to(plane, pairs.shape) for plane in planes[1:]])
+        return [plane.reshape(*plane.shape[:2], -1) for plane in planes]
     pixels = _cropped(image, config)[:, None]
     if config.input_format == GREY:
         return [pixels[..., 0], *[jnp.zeros_like(pixels[..., 0])] * 2]
