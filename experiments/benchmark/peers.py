@@ -1,6 +1,6 @@
-"""Post-processing as the best users of NumPy, OpenCV and PyTorch write it. Each gives an image's rows."""
+"""Post-processing as the best users of NumPy, OpenCV and PyTorch write it."""
 
-import importlib.util
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,47 +8,57 @@ import cv2
 import numpy as np
 
 import yolojax as yj
+from experiments.benchmark import with_torch
 
-HAS_TORCH, HAS_TORCHVISION = (bool(importlib.util.find_spec(name)) for name in ("torch", "torchvision"))
-_CLASS_GAP = 4096.0  # moves every box to positive coordinates, which OpenCV's batched NMS needs
-
-
-def sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
+_GAP = 4096.0  # moves every box to positive coordinates, which a batched NMS needs
+_SHIFT = np.array([_GAP, _GAP, 0, 0])
 
 
 class Decoder:
-    """Tables of every cell's place and anchor, made once, in the order that the network stores them."""
+    """NumPy and OpenCV, with tables of every cell's place and anchor in the order that the network stores."""
+
+    xp: Any = np
 
     def __init__(self, heads: Sequence[np.ndarray], spec: yj.DecodeSpec) -> None:
-        self.spec, self.floor = spec, np.float32(np.log(spec.obj_threshold / (1 - spec.obj_threshold)))
+        self.spec, self.floor = spec, float(np.float32(np.log(spec.obj_threshold / (1 - spec.obj_threshold))))
         tables, ranks, self.starts = [], [], [0]
         for head, anchors in zip(heads, spec.anchors, strict=True):
             height, width = head.shape[1:3]
             row, column, anchor = np.indices(head.shape[1:4]).reshape(3, -1)
-            tables.append(
-                np.column_stack(
-                    [column, row, np.tile([1 / width, 1 / height], (len(row), 1)), np.array(anchors)[anchor]]
-                )
-            )
+            steps = np.tile([1 / width, 1 / height], (len(row), 1))
+            tables.append(np.column_stack([column, row, steps, np.array(anchors)[anchor]]))
             ranks.append(self.starts[-1] + (anchor * height + row) * width + column)
             self.starts.append(self.starts[-1] + len(row))
         self.table, self.scan_rank = np.concatenate(tables, dtype=np.float32), np.concatenate(ranks)
 
     def filter_first(
-        self, heads: Sequence[np.ndarray], img_info: np.ndarray, floors: Any = None, read: Any = None
+        self, heads: Sequence[np.ndarray], img_info: np.ndarray, floor: Any = None, read: Any = None
     ) -> list:
         """Compares the objectness as a logit, or as a code, and reads only the rows that pass."""
         results = []
         for image, info in enumerate(img_info):
-            cells, rows = [], []
-            for number, head in enumerate(heads):
-                flat = head[image].reshape(-1, head.shape[-1])
-                passing = np.flatnonzero(flat[:, 4] > (self.floor if floors is None else floors[number]))
-                cells.append(passing + self.starts[number])
-                rows.append(flat[passing] if read is None else read(number, flat[passing]))
-            results.append(self._finish(np.concatenate(cells), np.concatenate(rows, dtype=np.float32), info))
+            cells, rows = self._passing([head[image] for head in heads], floor, read)
+            cells = np.concatenate([each + start for each, start in zip(cells, self.starts, strict=False)])
+            if not len(cells):
+                results.append(np.zeros((0, 6), np.float32))
+                continue
+            within = self._within_cap(cells)
+            results.append(self._suppress(*self._decode(rows[within], self.table[cells[within]], info), info))
         return results
+
+    def whole_batch(self, heads: Sequence[Any], img_info: Any, floor: Any = None, read: Any = None) -> Any:
+        """`filter_first` on all images at once. It has no cap, and gives each box's image after the rows."""
+        xp, (passing, rows) = self.xp, self._passing(heads, floor, read)
+        counts = np.diff(self.starts).tolist()
+        images = xp.concatenate([each // count for each, count in zip(passing, counts, strict=True)])
+        cells = [
+            each % count + start for each, count, start in zip(passing, counts, self.starts, strict=False)
+        ]
+        boxes, scores = self._decode(rows, self.table[xp.concatenate(cells)], img_info[images])
+        boxes, scores, labels, candidates = self._confident(boxes, scores)
+        images = images[candidates]
+        kept = self.nms_by_image(boxes, scores, labels, images) if len(images) else images
+        return self._rows(boxes, scores, labels, kept, img_info[images[kept]]), images[kept]
 
     def decode_everything(self, heads: Sequence[np.ndarray], img_info: np.ndarray) -> list:
         results = []
@@ -56,78 +66,119 @@ class Decoder:
             rows = np.concatenate(
                 [head[image].reshape(-1, head.shape[-1]) for head in heads], dtype=np.float32
             )
-            active = sigmoid(rows)
-            boxes, scores = self._boxes(rows, active, self.table, info), active[:, 4:5] * active[:, 5:]
-            cells = np.flatnonzero(active[:, 4] > self.spec.obj_threshold)
+            boxes, scores = self._decode(rows, self.table, info)
+            cells = np.flatnonzero(rows[:, 4] > self.floor)
             cells = cells[self._within_cap(cells)]
             results.append(self._suppress(boxes[cells], scores[cells], info))
         return results
+
+    def nms(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return cv2.dnn.NMSBoxesBatched(boxes + _SHIFT, scores, labels, 0, self.spec.iou_threshold)
+
+    def nms_by_image(self, boxes: Any, scores: Any, labels: Any, images: Any) -> Any:
+        order = np.argsort(images, kind="stable")  # one call for all would compare every pair of boxes
+        each = np.split(order, np.flatnonzero(np.diff(images[order])) + 1)
+        return np.concatenate([mine[self.nms(boxes[mine], scores[mine], labels[mine])] for mine in each])
+
+    def sigmoid(self, x: Any) -> Any:
+        return 1 / (1 + np.exp(-x))
+
+    def _passing(self, heads: Sequence[Any], floor: Any, read: Any) -> tuple[list, Any]:
+        flat = [head.reshape(-1, head.shape[-1]) for head in heads]
+        cells = [self.xp.where(each[:, 4] > (self.floor if floor is None else floor))[0] for each in flat]
+        rows = self.xp.concatenate([each[mine] for each, mine in zip(flat, cells, strict=True)])
+        rows = self.xp.asarray(rows, dtype=self.xp.float32)
+        return cells, read(rows) if read else rows
 
     def _within_cap(self, cells: np.ndarray) -> Any:
         cap = self.spec.max_candidates
         return slice(None) if len(cells) <= cap else np.argpartition(self.scan_rank[cells], cap)[:cap]
 
-    def _finish(self, cells: np.ndarray, rows: np.ndarray, info: np.ndarray) -> np.ndarray:
-        if not len(cells):
-            return np.zeros((0, 6), np.float32)
-        within = self._within_cap(cells)
-        cells, rows = cells[within], rows[within]
-        active = sigmoid(rows)
-        return self._suppress(
-            self._boxes(rows, active, self.table[cells], info), active[:, 4:5] * active[:, 5:], info
-        )
-
-    def _boxes(self, rows: np.ndarray, active: np.ndarray, table: np.ndarray, info: np.ndarray) -> np.ndarray:
-        """x, y, width, height in image pixels."""
-        network, image = info[1::-1], info[:1:-1]
-        zoom = (network / image).min()
-        sizes = np.exp(rows[:, 2:4]) * table[:, 4:] / zoom
+    def _decode(self, rows: Any, table: Any, info: Any) -> tuple[Any, Any]:
+        """x, y, width, height in image pixels, and each class's score. `info` may differ by row."""
+        xp, active, network, image = self.xp, self.sigmoid(rows), info[..., [1, 0]], info[..., [3, 2]]
+        zooms = network / image
+        zoom = xp.minimum(zooms[..., :1], zooms[..., 1:])
+        sizes = xp.exp(rows[:, 2:4]) * table[:, 4:] / zoom
         centres = ((active[:, :2] + table[:, :2]) * table[:, 2:4] - 0.5) * (network / zoom) + image / 2
-        return np.concatenate([centres - sizes / 2, sizes], axis=1)
+        return xp.concatenate([centres - sizes / 2, sizes], axis=1), active[:, 4:5] * active[:, 5:]
+
+    def _confident(self, boxes: Any, scores: Any) -> tuple[Any, ...]:
+        (pairs,) = self.xp.where(scores.ravel() > self.spec.score_threshold)
+        cell, labels = pairs // scores.shape[1], pairs % scores.shape[1]
+        return boxes[cell], scores.ravel()[pairs], labels, cell
 
     def _suppress(self, boxes: np.ndarray, scores: np.ndarray, info: np.ndarray) -> np.ndarray:
-        cell, labels = np.divmod(np.flatnonzero(scores > self.spec.score_threshold), scores.shape[1])
-        boxes, scores = boxes[cell], scores[cell, labels]
-        kept = self.nms(boxes, scores, labels) if len(cell) else cell
-        found = np.column_stack([boxes[kept], scores[kept], labels[kept]])
-        found[:, 2:4] = np.minimum(found[:, :2] + found[:, 2:4], info[:1:-1] - 1)
-        found[:, :2] = np.maximum(found[:, :2], 0)
+        boxes, scores, labels, _ = self._confident(boxes, scores)
+        return self._rows(
+            boxes, scores, labels, self.nms(boxes, scores, labels) if len(labels) else labels, info
+        )
+
+    def _rows(self, boxes: Any, scores: Any, labels: Any, kept: Any, info: Any) -> Any:
+        found = self.xp.column_stack([boxes[kept], scores[kept], labels[kept]])
+        found[:, 2:4] = self.xp.minimum(found[:, :2] + found[:, 2:4], info[..., [3, 2]] - 1)
+        found[:, :2] *= found[:, :2] > 0
         return found
 
+
+class TorchvisionNms(Decoder):
+    """NumPy, then torchvision's NMS on the CPU."""
+
     def nms(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        shifted = boxes + np.array([_CLASS_GAP, _CLASS_GAP, 0, 0])
-        return cv2.dnn.NMSBoxesBatched(shifted, scores, labels, 0, self.spec.iou_threshold)
+        return _torchvision_nms(*map(with_torch.torch.from_numpy, (boxes, scores, labels)), self.spec).numpy()
 
 
-class TorchvisionDecoder(Decoder):
-    def nms(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        import torch
-        import torchvision
+class TorchDecoder(Decoder):
+    """`whole_batch` in PyTorch throughout, as on a GPU."""
 
-        corners = (
-            np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], axis=1, dtype=float) + _CLASS_GAP
-        )
-        tensors = map(torch.from_numpy, (corners, scores.astype(float), labels))
-        return torchvision.ops.batched_nms(*tensors, self.spec.iou_threshold).numpy()
+    def __init__(self, heads: Sequence[np.ndarray], spec: yj.DecodeSpec) -> None:
+        super().__init__(heads, spec)
+        self.xp, self.table = with_torch.torch, with_torch.tensor(self.table)
+
+    def nms_by_image(self, boxes: Any, scores: Any, labels: Any, images: Any) -> Any:
+        return _torchvision_nms(boxes, scores, images * self.spec.classes + labels, self.spec)
+
+    def sigmoid(self, x: Any) -> Any:
+        return x.sigmoid()
+
+
+def _torchvision_nms(boxes: Any, scores: Any, groups: Any, spec: yj.DecodeSpec) -> Any:
+    import torchvision
+
+    corners = boxes.double()  # it moves each group far from the others, which float32 would round
+    corners[:, 2:] += corners[:, :2]
+    return torchvision.ops.batched_nms(corners + _GAP, scores.double(), groups, spec.iou_threshold)
 
 
 def postprocess_peers(
-    logits: Sequence[np.ndarray], img_info: np.ndarray, spec: yj.DecodeSpec
+    heads: Sequence[np.ndarray],
+    img_info: np.ndarray,
+    spec: yj.DecodeSpec,
+    floor: Any = None,
+    read: Any = None,
 ) -> dict[str, Callable]:
-    decoder = Decoder(logits, spec)
-    peers = {"NumPy, filter first": lambda: decoder.filter_first(logits, img_info)}
-    if sum(head.size for head in logits) < 1e7:  # beyond that it only makes the benchmark slow
-        peers["NumPy, decode all"] = lambda: decoder.decode_everything(logits, img_info)
-    if HAS_TORCHVISION:
-        with_torchvision = TorchvisionDecoder(logits, spec)
-        peers["torchvision NMS"] = lambda: with_torchvision.filter_first(logits, img_info)
+    """For codes, `floor` is the highest that fails the objectness threshold, and `read` dequantises."""
+    decoders = {"NumPy and OpenCV": Decoder(heads, spec)}
+    if with_torch.HAS_TORCHVISION:
+        decoders["NumPy and torchvision"] = TorchvisionNms(heads, spec)
+    args, peers = (heads, img_info, floor, read), {}
+    limit = next(iter(decoders.values())).floor if floor is None else floor
+    fits_cap = sum((head[..., 4] > limit).sum((1, 2, 3)) for head in heads).max() <= spec.max_candidates
+    for name, decoder in decoders.items():
+        peers[name] = functools.partial(decoder.filter_first, *args)
+        if fits_cap and len(img_info) > 1:
+            peers[f"{name}, whole batch"] = functools.partial(decoder.whole_batch, *args)
+    if fits_cap and with_torch.HAS_TORCHVISION:
+        tensors = [with_torch.tensor(head) for head in heads], with_torch.tensor(img_info)
+        peers["PyTorch"] = with_torch.waited_for(TorchDecoder(heads, spec).whole_batch, *tensors, floor, read)
     return peers
 
 
-def assert_same_boxes(
-    found: yj.Detections, theirs: Sequence[np.ndarray], pixels: float = 0.05, scores: float = 1e-5
-) -> None:
+def assert_same_boxes(found: yj.Detections, theirs: Any, pixels: float = 0.05, scores: float = 1e-5) -> None:
     """In any order. One box in 500 may differ, since IoUs at the threshold round differently."""
+    if isinstance(theirs, tuple):
+        rows, images = map(with_torch.to_numpy, theirs)
+        theirs = [rows[images == image] for image in range(len(found.count))]
     found, unmatched = yj.Detections(*map(np.asarray, found)), 0
     for boxes, own_scores, labels, count, _, other in zip(*found, theirs, strict=True):
         ours = np.column_stack([boxes, own_scores, labels])[:count]

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-ROUNDS = 7
+ROUNDS = 9
 ROUND_SECONDS = 0.08
 # Thread pools spin for a while after their last task, and would slow whoever comes next.
 PAUSE_SECONDS = 0.1
@@ -25,54 +25,55 @@ class Row:
     goal: float | None = None
     traceable: bool = True  # whether `jax.jit` takes `ours`, and so can say what memory it needs
 
+    def run(self) -> Any:
+        return jax.block_until_ready(self.ours(*self.args))
+
+    def memory(self) -> int:
+        """The compiled program's peak beyond its inputs: its scratch space and its results."""
+        jitted = self.ours if hasattr(self.ours, "lower") else jax.jit(self.ours)
+        sizes = jitted.lower(*self.args).compile().memory_analysis()
+        return sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
 
 def measure(row: Row) -> list[str]:
-    def ours() -> Any:
-        return jax.block_until_ready(row.ours(*row.args))
-
-    first_call, result = _timed(ours)
+    first_call, result = timed(row.run)
     for peer in row.peers.values():
         row.check(result, peer())
     del result
-    contenders = {"ours": ours, **row.peers}
-    calls = {name: max(1, int(ROUND_SECONDS / _timed(run)[0])) for name, run in contenders.items()}
+    contenders = {"ours": row.run, **row.peers}
+    calls = {name: max(1, int(ROUND_SECONDS / timed(run)[0])) for name, run in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, run in contenders.items():
             time.sleep(PAUSE_SECONDS)
-            seconds[name].append(np.median([_timed(run)[0] for _ in range(calls[name])]))
+            seconds[name].append(np.median([timed(run)[0] for _ in range(calls[name])]))
 
     against = ["", "", "", ""]
     if row.peers:
         fastest = min(row.peers, key=lambda name: np.median(seconds[name]))
         ratios = np.divide(seconds[fastest], seconds["ours"])
-        ratio = np.median(ratios)
-        goal = "" if row.goal is None else f"{row.goal:g}×" + ("" if ratio >= row.goal else ", **missed**")
-        against = [
-            fastest,
-            _duration(seconds[fastest]),
-            f"{ratio:.2f}× ({ratios.min():.1f}–{ratios.max():.1f})",
-            goal,
-        ]
-    return [row.name, _duration(seconds["ours"]), *against, f"{first_call:.1f} s", _memory(row)]
+        is_met = row.goal is None or np.median(ratios) >= row.goal
+        goal = "" if row.goal is None else f"{row.goal:g}×" + ("" if is_met else ", **missed**")
+        against = [fastest, duration(seconds[fastest]), spread(ratios), goal]
+    memory = megabytes(row.memory()) if row.traceable else ""
+    return [row.name, duration(seconds["ours"]), *against, f"{first_call:.1f} s", memory]
 
 
-def _timed(run: Callable[[], Any]) -> tuple[float, Any]:
+def timed(run: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = run()
     return time.perf_counter() - start, result
 
 
-def _duration(samples: list[float]) -> str:
+def duration(samples: list[float]) -> str:
     seconds = np.median(samples)
-    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    scale, unit = (1e6, "µs") if seconds < 0.9995e-3 else (1e3, "ms") if seconds < 0.9995 else (1, "s")
     return f"{seconds * scale:.3g} {unit}"
 
 
-def _memory(row: Row) -> str:
-    """The compiled program's peak beyond its inputs: its scratch space and its results."""
-    if not row.traceable:
-        return ""
-    jitted = row.ours if hasattr(row.ours, "lower") else jax.jit(row.ours)
-    sizes = jitted.lower(*row.args).compile().memory_analysis()
-    return f"{(sizes.temp_size_in_bytes + sizes.output_size_in_bytes) / 1e6:,.1f} MB"
+def spread(ratios: np.ndarray) -> str:
+    return f"{np.median(ratios):.2f}× ({ratios.min():.1f}–{ratios.max():.1f})"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.1f} MB"

@@ -80,15 +80,15 @@ def detect_images(
         with jax.set_mesh(None), jax.default_device(device):
             return run(arrays, pixels, img_info), len(mine)
 
-    def finish(found: Detections, count: int) -> list[np.ndarray]:
-        return [np.asarray(array)[:count] for array in found]
+    def finish(found: Detections, count: int) -> Detections:
+        return jax.tree.map(lambda array: np.asarray(array)[:count], found)
 
     firsts = range(0, len(images), share)
     if takes_turns and len(firsts) > 1:
         parts = list(_workers().map(lambda first: finish(*start(first)), firsts))
     else:
         parts = [finish(*started) for started in list(map(start, firsts))]
-    return Detections(*map(np.concatenate, zip(*parts, strict=True)))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 @functools.cache
@@ -119,8 +119,12 @@ def _program(
 
 def _in_turn(function: Callable[..., Detections], pixels: jax.Array, img_info: jax.Array) -> Detections:
     """`function` on one image at a time, up to the first whose `img_info` is zeros."""
-    one_image = jax.jit(lambda *image: take(function(*(array[None] for array in image)), 0))  # traced once
-    shapes = one_image.eval_shape(pixels[0], img_info[0])
+
+    @jax.jit  # so that it is traced once
+    def one_image(pixels: jax.Array, img_info: jax.Array) -> Detections:
+        return take(function(pixels[None], img_info[None]), 0)
+
+    shapes = jax.eval_shape(one_image, pixels[0], img_info[0])
     blank = jax.tree.map(lambda like: jnp.zeros((len(pixels), *like.shape), like.dtype), shapes)
 
     def step(slot: jax.Array, found: Detections) -> Detections:

@@ -38,6 +38,13 @@ class Darknet(nn.Module):
                 tensor.data.copy_(values[: tensor.numel()].reshape(tensor.shape))
                 values = values[tensor.numel() :]
 
+    def folded(self) -> "Darknet":
+        """In inference mode, with each batch norm inside its convolution."""
+        for block in self.eval().blocks.values():
+            if block[0].bias is None:
+                block[0] = nn.utils.fuse_conv_bn_eval(block[0], block.pop(1))
+        return self.to(memory_format=torch.channels_last)
+
     def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
         outputs, heads = [], []
         for number, keys in enumerate(self.sections):
