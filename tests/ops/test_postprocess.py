@@ -129,6 +129,24 @@ def test_extreme_class_counts_and_grids(backend, classes, grids):
     assert_matches_reference(yj.postprocess(heads, img_info, spec, backend=backend), heads, img_info, spec)
 
 
+@pytest.mark.parametrize("name", ["stretch, softmax", "joint softmax"])
+def test_a_softmax_over_thousands_of_classes(name):
+    spec = SPECS[name].replace(classes=4200, obj_threshold=1e-4, score_threshold=1e-3, post_nms_topn=1024)
+    heads, img_info = random_heads(4, classes=4200, grids=[(1, 1), (2, 3)], shift=2)
+    heads[1][..., 4], heads[1][..., -1] = 12, 13
+    found = yj.postprocess(heads, img_info, spec)
+    assert (found.labels == 4199).any()
+    assert_matches_reference(found, heads, img_info, spec)
+
+
+def test_a_batch_whose_cells_are_shared_among_threads():
+    heads, img_info = random_heads(6, batch=(12,), grids=[(23, 31), (57, 61)], shift=-7)
+    assert sum(head[..., 0].size for head in heads) > schedules._CELLS_TO_SHARE
+    found = yj.postprocess(heads, img_info, SPEC.at_threshold(0.05))
+    assert found.count.all()
+    assert_matches_reference(found, heads, img_info, SPEC.at_threshold(0.05))
+
+
 def test_thresholds_can_be_mapped_and_change_without_compiling(backend):
     heads, img_info = random_heads(5)
     values = [0.1, 0.4, 0.7]

@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from yolojax.data import letterbox
 from yolojax.ops import DecodeSpec, Detections
+from yolojax.ops.loops import loop, put, take
 from yolojax.ops.platforms import network_options
-from yolojax.ops.schedules import loop, put, take
 
 # The most that an accelerator takes in one call, in powers of two, so that few sizes are compiled.
 _IMAGES_A_CALL = 32
@@ -106,7 +106,7 @@ def _program(
         detector, spec = jax.tree.unflatten(structure, arrays)
         detector.eval()  # a copy: the caller's keeps its mode
         if takes_turns:
-            return _in_turn(lambda *image: pipeline(detector, *image, spec), pixels, img_info)
+            return _in_turn(lambda pixels, info: pipeline(detector, pixels, info, spec), pixels, img_info)
         return pipeline(detector, pixels, img_info, spec)
 
     compiled = functools.partial(jax.jit, compiler_options=network_options(training=False))

@@ -1,10 +1,14 @@
 """The Yolo operator's four ways from logits to objectness and class probabilities."""
 
 import enum
+import functools
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
+
+# XLA hands a sum of 4,096 values to a library, which the engine's kernel cannot call.
+_LONGEST_SUM = 2048
 
 
 class Mode(enum.Enum):
@@ -28,10 +32,18 @@ def probabilities(
 ) -> tuple[Float32[Array, "..."], Float32[Array, "..."]]:
     """Activates both. `classes` has the axes of `objectness`, and the classes along `axis`."""
     if mode is Mode.JOINT_SOFTMAX:
-        joint = jax.nn.softmax(jnp.concatenate([jnp.expand_dims(objectness, axis), classes], axis), axis)
+        joint = _softmax(jnp.concatenate([jnp.expand_dims(objectness, axis), classes], axis), axis)
         objectness, classes = jnp.split(joint, [1], axis)
         return objectness.squeeze(axis), classes
     return (
         objectness if mode is Mode.RAW_OBJECTNESS else jax.nn.sigmoid(objectness),
-        jax.nn.softmax(classes, axis) if mode is Mode.SOFTMAX_CLASSES else jax.nn.sigmoid(classes),
+        _softmax(classes, axis) if mode is Mode.SOFTMAX_CLASSES else jax.nn.sigmoid(classes),
     )
+
+
+def _softmax(x: Float32[Array, "*shape"], axis: int) -> Float32[Array, "*shape"]:
+    if x.shape[axis] <= _LONGEST_SUM:
+        return jax.nn.softmax(x, axis)
+    pieces = jnp.split(x, list(range(_LONGEST_SUM, x.shape[axis], _LONGEST_SUM)), axis)
+    totals = (jax.nn.logsumexp(piece, axis, keepdims=True) for piece in pieces)
+    return jnp.exp(x - functools.reduce(jnp.logaddexp, totals))

@@ -60,6 +60,7 @@ def _from_codes(
     codes: Any, img_info: Any, spec: DecodeSpec, scales: list, zero_points: list, backend: Any
 ) -> Detections:
     batch = check_heads("codes", codes, spec, ("int8", "uint8"))
+    scales, zero_points = (each * (len(codes) // len(each)) for each in (scales, zero_points))
 
     def head(number: int) -> Logits:
         channels = codes[number].shape[-2:]
@@ -78,9 +79,10 @@ def _from_codes(
 
 
 def _for_each_head(name: str, values: Any, heads: int, demand: str, is_valid: Callable) -> list:
-    if not isinstance(values, list | tuple):
-        values = [values] * heads if np.ndim(values) == 0 else list(values)
-    if len(values) != heads:
+    """A list with an array for each head, or with one for all."""
+    if not isinstance(values, list | tuple) and np.ndim(values) == 0:
+        values = [values]
+    elif len(values) != heads:
         raise ValueError(f"{name} has {len(values)} entries, but codes has {heads} heads.")
     values = [value if isinstance(value, jax.Array) else np.asarray(value, np.float32) for value in values]
     for number, value in enumerate(values):

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, Integer, ScalarLike, Shaped
 
 from yolojax.ops.activations import Mode, probabilities
 from yolojax.ops.boxes import Cell, Offsets
 from yolojax.ops.frozen import Frozen
+from yolojax.ops.platforms import stored_on_cpu
 from yolojax.ops.rounding import round_to_half
 
 Index = tuple[Array | int, ...]
@@ -65,14 +67,20 @@ class Logits(Frozen):
 
     def passes(self, threshold: Float32[Array, " n"]) -> Bool[Array, "n cells"]:
         """Whose objectness is above each image's threshold, in scan order. XLA reads only that column."""
-        batch, height, width, anchors, fields = self.values.shape
-        logits = self.values.reshape(batch, height * width, anchors, fields).astype(jnp.float32)
-        if self.scale is not None and self.zero_point is not None:
-            logits = (logits - self.zero_point[:, None]) * self.scale[:, None]
-        logits = logits.reshape(batch, self.cells, fields)
-        objectness, _ = probabilities(logits[..., 4], logits[..., 5:], self.mode)
-        passes = self._stored(objectness) > threshold[:, None]
-        return passes.reshape(batch, height * width, anchors).swapaxes(1, 2).reshape(batch, self.cells)
+        batch, _, _, anchors, _ = self.values.shape
+        in_scan_order = jnp.moveaxis(self.values, 3, 1)
+
+        def logits(values: Array, first: int) -> Float32[Array, "n b area fields"]:
+            values = values.reshape(batch, anchors, self.cells // anchors, -1).astype(jnp.float32)
+            if self.scale is None or self.zero_point is None:
+                return values
+            mine = np.s_[:, :, None, first : first + values.shape[-1]]
+            return (values - self.zero_point[mine]) * self.scale[mine]
+
+        # Copied together first, the column is activated in whole vectors.
+        column = logits(stored_on_cpu(in_scan_order[..., 4]), 4)[..., 0]
+        objectness, _ = probabilities(column, logits(in_scan_order[..., 5:], 5), self.mode)
+        return stored_on_cpu(self._stored(objectness) > threshold[:, None, None]).reshape(batch, self.cells)
 
     def read(self, image: Index, cell: Cell, label: Array | None = None, used: ScalarLike = True) -> Fields:
         """One cell, with all its classes or only `label`. One that is not `used` passes no gradient."""

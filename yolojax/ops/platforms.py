@@ -74,7 +74,7 @@ def as_one_kernel(function: Callable[[], Result]) -> Result:
     """Has XLA's CPU back end compile `function`, loops and all, to one native function.
 
     Its runtime otherwise steps through a loop one operation at a time. The mark is the one that XLA
-    puts on small loops itself. `function` may hold no sort, scatter, dot or custom call.
+    puts on small loops itself. `function` may hold no sort, scatter, dot, long sum or custom call.
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
 

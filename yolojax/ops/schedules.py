@@ -2,46 +2,27 @@
 
 `Serial` runs as many trips as there are live items, so work follows the real count. `Parallel`
 covers each buffer's whole capacity at once, since on an accelerator a trip costs a kernel launch.
-Both give the same results. Buffers are pytrees of arrays with a leading item axis.
+Both give the same results.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, ScalarLike
 
+from yolojax.ops import bits
+from yolojax.ops.loops import Tree, loop, put, take
 from yolojax.ops.platforms import as_one_kernel
 
-Tree = TypeVar("Tree")
 Count = Int32[Array, ""]
 
-_BLOCK = 32  # flags that one vector instruction can find empty
-
-
-def take(buffers: Tree, index: ScalarLike) -> Tree:
-    return jax.tree.map(
-        lambda array: lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False),
-        buffers,
-    )
-
-
-def put(buffers: Tree, index: ScalarLike, item: Tree) -> Tree:
-    return jax.tree.map(
-        lambda array, value: lax.dynamic_update_index_in_dim(
-            array, value, index, 0, allow_negative_indices=False
-        ),
-        buffers,
-        item,
-    )
-
-
-def loop(start: ScalarLike, stop: ScalarLike, step: Callable[[Array, Tree], Tree], state: Tree) -> Tree:
-    """`lax.fori_loop` with an int32 index, whether or not 64-bit types are on."""
-    bounded = (jnp.asarray(start, jnp.int32), state)
-    return lax.while_loop(lambda at: at[0] < stop, lambda at: (at[0] + 1, step(*at)), bounded)[1]
+# Fewer cells than this are read sooner than another thread wakes up.
+_CELLS_TO_SHARE = 100_000
 
 
 def _indices(size: int) -> Int32[Array, " size"]:
@@ -65,18 +46,38 @@ class Serial:
         return 16
 
     @staticmethod
-    def images(function: Callable, count: int, scratch: Any, blank: Tree) -> Tree:
-        """Stacks the first results of `function(image, scratch)`. Its second is the scratch, to reuse.
+    def images(function: Callable, passes: Callable[[], list], scratch: Any, slots: Any) -> tuple[Any, ...]:
+        """Each image's filled `slots`, their count and its flag.
 
-        `scratch` and `blank` give the shapes of the scratch and of one result.
+        `function(image, its rows of passes(), scratch)` gives a function from a slot to its item, the count,
+        the flag, and the scratch to reuse. `scratch` and `slots` are shapes.
         """
+        passes = jax.jit(passes)  # so that it is traced once
+        shapes = jax.eval_shape(passes)
+        images = shapes[0].shape[0]
+        shared = passes() if sum(mask.size for mask in shapes) > _CELLS_TO_SHARE else None
 
-        def step(image: Array, state: Any) -> Any:
-            result, scratch = function(image, state[1])
-            return put(state[0], image, result), scratch
+        def run() -> tuple[Any, ...]:
+            masks = passes() if shared is None else shared
 
-        def run() -> Tree:
-            return loop(0, count, step, (_zeros(blank, count), _zeros(scratch)))[0]
+            def step(image: Array, state: Any) -> Any:
+                filled, summary, scratch = state
+                item, count, flag, scratch = function(image, take(masks, image), scratch)
+
+                def write(slot: Array, filled: Any) -> Any:
+                    def one(array: Array, value: Array) -> Array:
+                        start = image, slot, *[jnp.int32(0)] * value.ndim
+                        return lax.dynamic_update_slice(
+                            array, value[None, None], start, allow_negative_indices=False
+                        )
+
+                    return jax.tree.map(one, filled, item(slot))
+
+                return loop(0, count, write, filled), put(summary, image, (count, flag)), scratch
+
+            summary = jnp.zeros(images, jnp.int32), jnp.zeros(images, bool)
+            filled, summary, _ = loop(0, images, step, (_zeros(slots, images), summary, _zeros(scratch)))
+            return filled, *summary
 
         return as_one_kernel(run)
 
@@ -92,35 +93,44 @@ class Serial:
         return loop(0, count, lambda i, found: found | holds(i), never)
 
     @staticmethod
-    def where(mask: Bool[Array, " n"], limit: int) -> tuple[Int32[Array, " limit"], Count]:
-        """The first `limit` indices at which `mask` is set, and how many there are in all."""
+    def where(masks: Sequence[Bool[Array, " _n"]], limit: int) -> tuple[Int32[Array, " limit"], list[Count]]:
+        """The first `limit` indices set in the joined `masks`, and the count at the end of each mask."""
 
-        def step(i: Array, state: Any) -> Any:
+        def step(first: int, i: Array, state: Any) -> Any:
             found, count = state
-            # Writing always, and advancing only on a hit, needs no branch. The spare slot takes the rest.
-            return put(found, count, i), count + take(mask, i).astype(jnp.int32)
+            return put(found, count, first + i), count + 1  # the spare slot takes those past the limit
 
-        def scan_block(block: Array, state: Any) -> Any:
-            start = block * _BLOCK
-            # A slice that would pass the end starts earlier, which can only cost a needless scan.
-            is_hit = lax.dynamic_slice_in_dim(
-                mask, start, min(_BLOCK, len(mask)), allow_negative_indices=False
-            ).any()
-            return loop(start, jnp.where(is_hit, jnp.minimum(start + _BLOCK, len(mask)), 0), step, state)
+        found, count, counts = jnp.zeros(limit + 1, jnp.int32), jnp.int32(0), []
+        for mask, first in zip(masks, accumulate(map(len, masks), initial=0), strict=False):
+            found, count = bits.for_each_set(
+                partial(bits.word_of, mask), len(mask), partial(step, first), (found, count)
+            )
+            counts.append(count)
+        return found[:limit], counts
 
-        blocks = -(-len(mask) // _BLOCK)
-        found, count = loop(0, blocks, scan_block, (jnp.zeros(limit + 1, jnp.int32), jnp.int32(0)))
-        return found[:limit], count
+    @staticmethod
+    def mark(
+        holds: Callable[[Array], Array], count: Count, capacity: int
+    ) -> tuple[Array, Bool[Array, " groups"]]:
+        """For `best`, the groups that `holds(i)` puts each `i` below `count` in; and which have any."""
+
+        def step(i: Array, words: Array) -> Array:
+            number, place = lax.div(i, jnp.int32(bits.WORD)), lax.rem(i, jnp.int32(bits.WORD))
+            return put(words, number, take(words, number) | jnp.where(holds(i), bits.bit(place), 0))
+
+        (groups,) = jax.eval_shape(holds, count).shape
+        words = loop(0, count, step, jnp.zeros((-(-capacity // bits.WORD), groups), jnp.uint32))
+        return words, Serial.any(lambda number: take(words, number) != 0, bits.words_for(count), len(words))
 
     @staticmethod
     def best(
         score: Callable[[Array], Array],
+        marks: Array,
+        group: Array,
         count: Count,
-        capacity: int,
-        floor: ScalarLike,
         order: Int32[Array, " slots"],
     ) -> tuple[Int32[Array, " slots"], Count]:
-        """Fills `order` with indices by falling score, ties in order, and counts the scores above `floor`.
+        """Fills `order` with the group's members by falling score, ties in order, and counts them all.
 
         Its last slot is spare.
         """
@@ -142,13 +152,9 @@ class Serial:
             )
             return put(order, slot, i), total + 1
 
-        def next_above_floor(start: Array) -> Array:
-            return lax.while_loop(lambda i: (i < count) & ~(score(i) > floor), lambda i: i + 1, start)
-
-        start = next_above_floor(jnp.int32(0)), (order, jnp.int32(0))
-        return lax.while_loop(
-            lambda at: at[0] < count, lambda at: (next_above_floor(at[0] + 1), insert(*at)), start
-        )[1]
+        return bits.for_each_set(
+            lambda number: take(take(marks, number), group), count, insert, (order, jnp.int32(0))
+        )
 
     @staticmethod
     def join(
@@ -159,7 +165,7 @@ class Serial:
         `scratch` gives the shapes of that first pair, which each group reuses. The result is each item's
         group and value, their number (above `limit` if some were cut), and whether any flag was set.
         """
-        groups, group_count = Serial.where(live, len(live))
+        groups, (group_count,) = Serial.where([live], len(live))
 
         def step(state: Any) -> Any:
             g, joined, total, flagged, scratch = state
@@ -182,8 +188,13 @@ class Parallel:
         return capacity
 
     @staticmethod
-    def images(function: Callable, count: int, scratch: Any, blank: Tree) -> Tree:
-        return jax.vmap(lambda image: function(image, _zeros(scratch))[0])(_indices(count))
+    def images(function: Callable, passes: Callable[[], list], scratch: Any, slots: Any) -> tuple[Any, ...]:
+        def one(image: Array, masks: list) -> tuple[Any, ...]:
+            item, count, flag, _ = function(image, masks, _zeros(scratch))
+            return Parallel.fill(_zeros(slots), 0, count, item), count, flag
+
+        masks = passes()
+        return jax.vmap(one)(_indices(len(masks[0])), masks)
 
     @staticmethod
     def fill(buffers: Tree, start: ScalarLike, stop: ScalarLike, item: Callable[[Array], Tree]) -> Tree:
@@ -197,20 +208,27 @@ class Parallel:
         return jax.vmap(lambda i: holds(i) & (i < count))(_indices(capacity)).any(axis=0)
 
     @staticmethod
-    def where(mask: Bool[Array, " n"], limit: int) -> tuple[Int32[Array, " limit"], Count]:
-        totals = jnp.cumsum(mask, dtype=jnp.int32)
-        return _first_above(totals, limit), totals[-1]
+    def where(masks: Sequence[Bool[Array, " _n"]], limit: int) -> tuple[Int32[Array, " limit"], list[Count]]:
+        totals = jnp.cumsum(jnp.concatenate(masks), dtype=jnp.int32)
+        return _first_above(totals, limit), [totals[end - 1] for end in accumulate(map(len, masks))]
+
+    @staticmethod
+    def mark(
+        holds: Callable[[Array], Array], count: Count, capacity: int
+    ) -> tuple[Array, Bool[Array, " groups"]]:
+        marks = jax.vmap(lambda i: holds(i) & (i < count))(_indices(capacity))
+        return marks, marks.any(axis=0)
 
     @staticmethod
     def best(
         score: Callable[[Array], Array],
+        marks: Array,
+        group: Array,
         count: Count,
-        capacity: int,
-        floor: ScalarLike,
         order: Int32[Array, " slots"],
     ) -> tuple[Int32[Array, " slots"], Count]:
-        scores: Float32[Array, " capacity"] = jax.vmap(score)(_indices(capacity))
-        passes = (scores > floor) & (_indices(capacity) < count)
+        scores: Float32[Array, " capacity"] = jax.vmap(score)(_indices(len(marks)))
+        passes = marks[:, group]
         _, best = lax.top_k(jnp.where(passes, scores, -jnp.inf), len(order) - 1)
         return jnp.pad(best, (0, 1)), passes.sum(dtype=jnp.int32)
 

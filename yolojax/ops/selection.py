@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
+from yolojax.ops.activations import Mode
 from yolojax.ops.boxes import Corners, Frame, decode, overlaps, to_pixels
 from yolojax.ops.detections import Detections
 from yolojax.ops.heads import Head, cell_at, run_at
-from yolojax.ops.schedules import Count, Schedule, loop, put, take
+from yolojax.ops.loops import loop, put, take
+from yolojax.ops.schedules import Count, Schedule
 from yolojax.ops.spec import DecodeSpec
 
 
@@ -35,14 +37,20 @@ def select(
     heads: Sequence[Head], img_info: Float32[Array, "n 4"], spec: DecodeSpec, schedule: Schedule
 ) -> Selection:
     """The boxes of a batch. `spec` has thresholds for each image."""
-    passes = jnp.concatenate([head.passes(spec.obj_threshold) for head in heads], axis=1)
-    capacity = min(spec.max_candidates or passes.shape[1], passes.shape[1])
+    all_cells = sum(head.cells for head in heads)
+    capacity = min(spec.max_candidates or all_cells, all_cells)
     groups = spec.classes if spec.nms == "per_class" else 1
     slots = spec.post_nms_topn
 
-    def one_image(image: Array, scratch: Candidates) -> tuple[Selection, Candidates]:
+    def compare() -> list[Bool[Array, "_n _cells"]]:
+        return [head.passes(spec.obj_threshold) for head in heads]
+
+    # The schedule says when to compare, unless that takes a softmax, which its kernel cannot hold.
+    early = compare() if spec.mode is Mode.JOINT_SOFTMAX else None
+
+    def one_image(image: Array, masks: list, scratch: Candidates) -> tuple[Any, ...]:
         rules, info = take((spec, img_info), image)
-        cells, passed = schedule.where(take(passes, image), capacity)
+        cells, passed = schedule.where(masks, capacity)
         candidates, count = _read(heads, image, cells, passed, info, rules, scratch, schedule)
         (group, kept), total, crowded = _suppress(candidates, count, rules, schedule)
 
@@ -53,40 +61,38 @@ def select(
             score = run_at(candidates.scores, (candidate, mine), 1)[0]
             return box.stacked(), score, label, take(cells, candidate)
 
-        count = jnp.minimum(total, slots)
-        boxes, scores, labels, sources = schedule.fill(_blank_slots(slots), 0, count, result)
-        overflow = (passed > capacity) | crowded | (total > slots)
-        return Selection(Detections(boxes, scores, labels, count, overflow), sources), candidates
+        overflow = (passed[-1] > capacity) | crowded | (total > slots)
+        return result, jnp.minimum(total, slots), overflow, candidates
 
-    like: Any = jax.ShapeDtypeStruct
-    scratch = Candidates(
-        like((capacity, 4), jnp.float32), like((capacity, groups), jnp.float32), like((capacity,), jnp.int32)
-    )
-    *blank, sources = _blank_slots(slots)
-    nothing = Selection(Detections(*blank, jnp.int32(0), jnp.bool(False)), sources)  # type: ignore[call-arg]
-    if not len(img_info):
-        return jax.tree.map(lambda array: array[None][:0], nothing)
-    return schedule.images(one_image, len(img_info), scratch, nothing)
+    floats, integers = (functools.partial(_like, dtype) for dtype in (jnp.float32, jnp.int32))
+    scratch = Candidates(floats(capacity, 4), floats(capacity, groups), integers(capacity))
+    results = floats(slots, 4), floats(slots), integers(slots), integers(slots)
+    if len(img_info):
+        (*found, sources), count, overflow = schedule.images(
+            one_image, lambda: early or compare(), scratch, results
+        )
+    else:
+        *found, sources = (jnp.zeros((0, *like.shape), like.dtype) for like in results)
+        count, overflow = jnp.zeros(0, jnp.int32), jnp.zeros(0, bool)
+    return Selection(Detections._make([*found, count, overflow]), sources)
 
 
-def _blank_slots(slots: int) -> tuple[Array, ...]:
-    integers = jnp.zeros(slots, jnp.int32)
-    return jnp.zeros((slots, 4), jnp.float32), jnp.zeros(slots, jnp.float32), integers, integers
+def _like(dtype: Any, *shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def _read(
     heads: Sequence[Head],
     image: Array,
     cells: Int32[Array, " c"],
-    passed: Count,
+    passed: Sequence[Count],
     img_info: Float32[Array, "4"],
     spec: DecodeSpec,
     candidates: Candidates,
     schedule: Schedule,
 ) -> tuple[Candidates, Count]:
-    """Decodes and scores the first `passed` of `cells`, and touches no other."""
+    """Decodes and scores `cells`, and touches no other. `passed` counts them up to the end of each head."""
     frame = Frame.of(img_info, spec.resize)
-    count = jnp.minimum(passed, len(cells))
 
     def candidate(number: int, first_cell: int, slot: Array) -> Candidates:
         head = heads[number]
@@ -102,12 +108,11 @@ def _read(
         return Candidates(corners, objectness[None], jnp.where(is_confident, label, -1))
 
     start, first_cell = jnp.int32(0), 0
-    is_live = jnp.arange(len(cells), dtype=jnp.int32) < count
     for number, head in enumerate(heads):
-        stop = jnp.sum(is_live & (cells < first_cell + head.cells), dtype=jnp.int32)
+        stop = jnp.minimum(passed[number], len(cells))
         candidates = schedule.fill(candidates, start, stop, functools.partial(candidate, number, first_cell))
         start, first_cell = stop, first_cell + head.cells
-    return candidates, count
+    return candidates, start
 
 
 def _suppress(
@@ -117,20 +122,18 @@ def _suppress(
     capacity = len(candidates.scores)
     limit = min(spec.pre_nms_topn, capacity)
     floor = spec.score_threshold if spec.nms == "per_class" else -jnp.inf
-
     lanes = schedule.lanes(limit)
+    marks, live = schedule.mark(lambda candidate: take(candidates.scores, candidate) > floor, count, capacity)
 
     def one_group(group: Array, scratch: Any) -> Any:
         def score(candidate: Array) -> Array:
             return run_at(candidates.scores, (candidate, group), 1)[0]
 
-        order, total = schedule.best(score, count, capacity, floor, scratch[0])
+        order, total = schedule.best(score, marks, group, count, scratch[0])
         *scratch, kept = _greedy_nms(candidates, order, jnp.minimum(total, limit), scratch[1], spec, schedule)
         return tuple(scratch), kept, total > limit
 
-    live = schedule.any(lambda candidate: take(candidates.scores, candidate) > floor, count, capacity)
-    order = jax.ShapeDtypeStruct((limit + 1,), jnp.int32)
-    survivors = jax.ShapeDtypeStruct((4, -(-limit // lanes) * lanes), jnp.float32)
+    order, survivors = _like(jnp.int32, limit + 1), _like(jnp.float32, 4, -(-limit // lanes) * lanes)
     return schedule.join(one_group, live, spec.post_nms_topn, (order, survivors))
 
 
