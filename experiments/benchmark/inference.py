@@ -55,7 +55,7 @@ def _arrangements(detector: yj.Detector, images: Any, work: Callable) -> dict[st
         ways["ONNX Runtime, a thread an image"] = lambda: list(
             pool.map(functools.partial(work, one_thread), singles)
         )
-    networks = _pytorch() if with_torch.HAS_TORCH else {}
+    networks = dict(_pytorch()) if with_torch.HAS_TORCH else {}
     networks |= {"ONNX Runtime": _onnx_runtime(detector, 8)} if len(images) == 8 else {}
     if len(images) <= 8 or with_torch.device() == "cuda":  # on a CPU a larger batch is only slower
         ways |= {name: lambda network=network: [work(network, images)] for name, network in networks.items()}

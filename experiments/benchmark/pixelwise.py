@@ -27,10 +27,14 @@ def aipp_row(name: str, batch: int, height: int, width: int, goal: float | None 
     blob.scalefactor = (1 / 255,) * 3
     blob.datalayout = cv2.dnn.DNN_LAYOUT_NHWC if options.get("layout") == "NHWC" else cv2.dnn.DNN_LAYOUT_NCHW
 
+    # Into buffers that it keeps, so that it meets no new pages.
+    converted = list(np.zeros((batch, height, width, 3), np.uint8))
+    result = cv2.dnn.blobFromImagesWithParams(converted, blob)
+
     def opencv() -> np.ndarray:
-        return cv2.dnn.blobFromImagesWithParams(
-            [cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12) for frame in frames], blob
-        )
+        for frame, rgb in zip(frames, converted, strict=True):
+            cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12, rgb)
+        return cv2.dnn.blobFromImagesWithParams(converted, result, blob)
 
     def in_torch(frames: Any) -> Any:
         blocks = frames[:, :height].reshape(batch, height // 2, 2, width // 2, 2)

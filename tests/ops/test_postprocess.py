@@ -133,7 +133,7 @@ def test_extreme_class_counts_and_grids(backend, classes, grids):
 def test_a_softmax_over_thousands_of_classes(name):
     spec = SPECS[name].replace(classes=4200, obj_threshold=1e-4, score_threshold=1e-3, post_nms_topn=1024)
     heads, img_info = random_heads(4, classes=4200, grids=[(1, 1), (2, 3)], shift=2)
-    heads[1][..., 4], heads[1][..., -1] = 12, 13
+    heads[1][..., [4, -1]] += 10
     found = yj.postprocess(heads, img_info, spec)
     assert (found.labels == 4199).any()
     assert_matches_reference(found, heads, img_info, spec)

@@ -30,12 +30,13 @@ class Normalisation(NamedTuple):
 class Precision(NamedTuple):
     whole: Callable[[Array], Array]
     half: Callable[[Array], Array]
-    shift: Callable[[Array], Array]
+    floor: Callable[[Array], Array]
+    half_step: float  # added before `floor`
 
 
-# Float32 holds the device's int32 sums exactly up to 2²⁴, and a larger one is clipped anyway.
-_DEVICE = Precision(jnp.round, round_to_half, lambda total: jnp.floor((total + 128) * (1 / 256)))
-_UNROUNDED = Precision(lambda x: x, lambda x: x, lambda total: total * (1 / 256))
+# Float32 holds the device's int32 sums exactly up to 2²⁴. Any two terms fit, and a larger total is clipped.
+_DEVICE = Precision(jnp.round, round_to_half, jnp.floor, 0.5)
+_UNROUNDED = Precision(lambda x: x, lambda x: x, lambda x: x, 0.0)
 
 
 def transform(
@@ -74,12 +75,11 @@ def _transform(
         values = pixel(*planes)
     else:
         first, second, third = (
-            held("matrix", column) * (pixel(plane) - held("input_bias", bias))
+            held("matrix", column) * (1 / 256) * (pixel(plane) - held("input_bias", bias))
             for column, plane, bias in zip(conversion.matrix, planes, conversion.before, strict=True)
         )
-        values = _clip(
-            precision.shift(first + second + third) + held("output_bias", conversion.after), 0, 255
-        )
+        total = first + (second + third + precision.half_step)  # in NV12, neighbours share the bracket
+        values = _clip(precision.floor(total) + held("output_bias", conversion.after), 0, 255)
     if normalisation is None:
         return values
     centred = values - held("mean_chn", normalisation.mean) - held("min_chn", normalisation.minimum)

@@ -148,7 +148,9 @@ def _by_planes(
     grouped = transform(planes, conversion, jax.tree.map(by_channel, normalisation), dtype)
     height, width = (config.crop_size_h, config.crop_size_w) if config.crop else config.source_size
     rows = math.prod(grouped.shape[1:3])
-    features = (stored_on_cpu(grouped) if in_pairs else grouped).reshape(3, rows, -1)[:, :height, :width]
+    if in_pairs:  # threads share out the first axis, which three channels alone would do unevenly
+        grouped = stored_on_cpu(grouped.reshape(-1, *grouped.shape[2:]))
+    features = grouped.reshape(3, rows, -1)[:, :height, :width]
     return features if layout == "NCHW" else features.reshape(3, -1).T.reshape(height, width, 3)
 
 
