@@ -9,6 +9,7 @@ import yolojax as yj
 from tests import reference
 from tests.detectors import OwnBackbone, own_detector, random_images, tiny_detector, weights
 from tests.helpers import assert_close, assert_same_rows, rows_of
+from yolojax.models.inference import deployed, detect_images
 
 IMAGES = random_images((40, 70), (1, 1), (90, 33), (32, 48), (200, 20))
 
@@ -35,6 +36,22 @@ def test_an_image_alone_and_in_a_batch_gives_the_same_boxes_and_none_gives_none(
     detector = own_detector()
     assert_same_rows(rows_of(detector.detect(IMAGES[2:3]), 0), rows_of(detector.detect(IMAGES), 2))
     assert detector.detect([]).boxes.shape == (0, 1024, 4)
+
+
+def test_threads_on_one_cpu_keep_the_images_order_and_compile_once():
+    detector, images = own_detector(), IMAGES * 5
+    expected, traces = detector.detect(IMAGES), []
+
+    def pipeline(*args):
+        traces.append(args)
+        return deployed("jax")(*args)
+
+    for count in (25, 1, 2, 3, 9):
+        found = detect_images(detector, images[:count], detector.spec, pipeline, device=jax.devices()[0])
+        assert len(found.count) == count
+        for index in range(count):
+            assert_same_rows(rows_of(found, index), rows_of(expected, index % len(IMAGES)))
+    assert len(traces) == 1
 
 
 def test_changing_the_descriptions_numbers_compiles_nothing():

@@ -37,7 +37,9 @@ def value_and_gradients(function, *args):
         # First layers, with one output to a patch and with two.
         *(((2, 9, width, 3), 3, stride, 1, 1, 8) for width in (7, 8, 10) for stride in (1, 2)),
         ((2, 9, 8, 3), 5, 4, 0, 1, 12),
+        ((2, 1, 5, 3), 5, 1, 0, 1, 4),
         (X.shape, 3, 2, 1, 1, 20),
+        ((2, 9, 8, 12), 3, 2, 1, 1, 24),
         (X.shape, 3, 1, 1, 2, 4),
     ],
 )

@@ -38,6 +38,15 @@ def test_a_step_and_detect_run_on_an_explicit_mesh(detector):
     assert found.count.all()
 
 
+def test_a_strided_depthwise_gradient_runs_on_an_explicit_mesh():
+    block = yj.ConvBlock(8, 8, 3, 2, groups=8, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(4, 8, 8, 8)).astype(np.float32)
+    slope = nnx.jit(nnx.grad(lambda block, x: (block(x) ** 3).mean(), argnums=(0, 1)))
+    expected = jax.device_get(slope(nnx.clone(block), x))
+    with jax.set_mesh(jax.make_mesh((4,), ("batch",))):
+        assert_close(slope(block, jax.device_put(x, jax.P("batch"))), expected)
+
+
 def test_gradients_inside_the_users_own_shard_map(detector):
     block = detector.backbone.blocks["1"]
     x = np.random.default_rng(0).normal(size=(4, 5, 5, 12)).astype(np.float32)

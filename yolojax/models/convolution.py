@@ -32,7 +32,7 @@ def convolve(x: Maps, kernel: Kernel, stride: int, padding: int, groups: int, tr
         if (size, stride, padding, groups) == (1, 1, 0, 1):
             # With more axes than two, the kernel's gradient would transpose `x` first.
             y = multiply(computed_packed(x).reshape(-1, inputs), kernel[0, 0]).reshape(*x.shape[:3], outputs)
-        elif groups == 1 and size * inputs <= LANES:
+        elif groups == 1 and size * inputs <= LANES and size <= min(x.shape[1:3]):
             y = _by_patches(x, kernel, stride, padding, multiply)
         else:
             y = plain(computed_packed(x), kernel)
@@ -45,6 +45,7 @@ def _by_patches(x: Maps, kernel: Kernel, stride: int, padding: int, multiply: Ca
     """A first layer, which is too narrow for XLA's convolution, as one matrix product.
 
     Each line of a patch is one vector, copied whole. It serves two neighbouring outputs if both fit in it.
+    Its spare values meet zero weights, so only a NaN or an infinity reaches further than the window.
     """
     (batch, height, width, inputs), (size, *_, outputs) = x.shape, kernel.shape
     rows, columns = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
@@ -80,7 +81,7 @@ def _multiply_backward(saved: Any, gradient: Float[Array, "n outputs"]) -> tuple
     x, weights = saved
 
     def summed(left: Array, right: Array) -> Array:
-        return lax.dot(left.T, right, out_sharding=_whole(weights))
+        return lax.dot(left.T, right, out_sharding=_explicit_sharding(weights))
 
     # XLA is three times as fast with the narrower matrix on the left, and would undo the swap if it could.
     is_narrower = x.shape[1] <= gradient.shape[1]
@@ -90,6 +91,6 @@ def _multiply_backward(saved: Any, gradient: Float[Array, "n outputs"]) -> tuple
 _multiply.defvjp(lambda x, weights: (x @ weights, (x, weights)), _multiply_backward)
 
 
-def _whole(array: Array) -> jax.NamedSharding | None:
+def _explicit_sharding(array: Array) -> jax.NamedSharding | None:
     sharding = jax.typeof(array).sharding
     return sharding if sharding.mesh.explicit_axes else None

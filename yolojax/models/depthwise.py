@@ -1,6 +1,7 @@
 """Depthwise convolution for a CPU, as a sum of shifted slices. XLA's own is many times slower there."""
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from yolojax.models.maps import Maps, Packing, padded, taps
+from yolojax.models.maps import Maps, Packing, padded, regrouped, taps
 from yolojax.ops.platforms import stored
 
 Kernel = Float[Array, "size size c"]
@@ -31,12 +32,12 @@ def _backward(stride: int, padding: int, saved: Any, gradient: Maps) -> tuple[Ma
     size, (height, width) = len(kernel), (side - 2 * padding for side in bordered.shape[1:3])
 
     # A stride × stride block of the input is read by this many outputs before and after its own.
-    before, after = (size - 1 - padding) // stride, -(-padding // stride)
+    before, after = (size - 1 - padding) // stride, math.ceil(padding / stride)
     rows, columns = gradient.shape[1:3]
     around = padded(
         gradient,
-        (before, after + -(-height // stride) - rows),
-        (before, after + -(-width // stride) - columns),
+        (before, after + math.ceil(height / stride) - rows),
+        (before, after + math.ceil(width / stride) - columns),
     )
     if stride == 1:
         of_input = _correlate(around, kernel[::-1, ::-1], 1)
@@ -65,13 +66,16 @@ def _correlate(bordered: Maps, kernel: Kernel, stride: int) -> Maps:
 
 
 def _spread(gradient: Maps, kernel: Kernel, stride: int, reach: int, offset: int) -> Maps:
-    """The transpose of a strided `_correlate`, with weights for each place in a block and no zeros stored."""
+    """The transpose of a strided `_correlate`, with weights for each place in a block and no zeros stored.
+
+    A block reads `reach` outputs each way, and the kernel starts `offset` places into the last one's.
+    """
     border = offset, reach * stride - len(kernel) - offset
     by_place = jnp.pad(kernel, [border, border, (0, 0)]).reshape(reach, stride, reach, stride, -1)
     weights = [by_place[-1 - y, :, None, -1 - x] for y in range(reach) for x in range(reach)]
     blocks = _sum_of_products((tap[:, :, None, :, None] for tap in taps(gradient, reach)), weights)
-    batch, rows, _, columns, _, channels = blocks.shape
-    return blocks.reshape(batch, rows * stride, columns * stride, channels)
+    _, rows, _, columns, _, channels = blocks.shape
+    return regrouped(blocks, rows * stride, columns * stride, channels)
 
 
 def _sum_of_products(views: Iterable[Array], weights: Iterable[Array]) -> Array:

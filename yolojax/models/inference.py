@@ -18,7 +18,7 @@ from yolojax.ops.platforms import network_options
 
 # The most that an accelerator takes in one call, in powers of two, so that few sizes are compiled.
 _IMAGES_A_CALL = 32
-# The most that a CPU takes in one call. Handing over the weights costs a tenth of an image.
+# The most that a lone CPU device takes in one call. Handing over the weights costs a tenth of an image.
 _TURNS_A_CALL = 4
 _THREADS = min(16, os.cpu_count() or 1)
 
@@ -63,7 +63,8 @@ def detect_images(
         # Whole images side by side keep a CPU's cores busier than one image's small layers can.
         slots, share = _TURNS_A_CALL, min(_TURNS_A_CALL, -(-len(images) // _THREADS))
     else:
-        each = min(_IMAGES_A_CALL, 1 << (-(-len(images) // len(devices)) - 1).bit_length())
+        most = 1 if devices[0].platform == "cpu" else _IMAGES_A_CALL
+        each = min(most, 1 << (-(-len(images) // len(devices)) - 1).bit_length())
         slots = share = each * len(devices)
     arrays, structure = jax.tree.flatten((detector, spec))
     run, place = _program(structure, pipeline, devices, takes_turns)

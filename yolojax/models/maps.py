@@ -42,7 +42,7 @@ def regrouped(x: Array, *shape: int) -> Array:
     """Each image in another shape. On an explicit mesh, `reshape` would not know where the shards go."""
     layout = jax.typeof(x).sharding
     by_image = layout.update(spec=jax.P(layout.spec[0])) if layout.mesh.explicit_axes else None
-    return lax.reshape(x, (len(x), *shape), out_sharding=by_image)
+    return lax.reshape(x, (x.shape[0], *shape), out_sharding=by_image)
 
 
 class Packing(NamedTuple):
@@ -99,7 +99,7 @@ def computed_packed(x: Maps) -> Maps:
 def padded(x: Maps, rows: tuple[int, int], columns: tuple[int, int]) -> Maps:
     """`x` in a border of zeros, stored."""
     packing, (left, right) = Packing.of(x), columns
-    before, after = (-(-side // packing.pixels) for side in columns)
+    before, after = (math.ceil(side / packing.pixels) for side in columns)
     wider = packing.unpack(stored(jnp.pad(packing.pack(x), [(0, 0), rows, (before, after), (0, 0)])))
     start = before * packing.pixels
     return lax.slice_in_dim(wider, start - left, start + x.shape[2] + right, axis=2)

@@ -16,6 +16,9 @@ from yolojax.models.normalisation import Moments, moments
 from yolojax.ops.platforms import stored, targets_cpu
 from yolojax.ops.rounding import with_gradient_of
 
+# A 1×1 layer that widens its map is computed again if each value takes no more products than this.
+_CHEAP_PRODUCTS = 64
+
 
 class Kept(NamedTuple):
     """What the backward pass is given of one block. It computes anything else again."""
@@ -51,8 +54,8 @@ def _run(blocks: list[ConvBlock], x: Maps, known: Sequence[Kept]) -> tuple[Maps,
     for block, mine in zip(blocks, known, strict=True):
         y = unless_known(mine.convolved, block.convolve(x, block.kernel[...]))
         batch = unless_known(mine.moments, moments(y))
-        # Widening a narrow map takes few products for each value.
-        is_cheap = block.kernel.shape[0] == 1 and x.shape[-1] < y.shape[-1] and x.shape[-1] <= 64
+        size, _, products, outputs = block.kernel.shape
+        is_cheap = size == 1 and products < outputs and products <= _CHEAP_PRODUCTS
         kept.append(Kept(None if is_cheap else y, batch))
         x = block.activate(block.normalise(y, batch))
     return x, kept
@@ -77,8 +80,9 @@ def _backward(saved: Any, gradients: Any) -> tuple[list[ConvBlock], Maps]:
     x, kept, gradient = stored((x, kept, gradients[0]))
     _, pull_back = jax.vjp(lambda blocks, x: _run(blocks, x, kept)[0], blocks, x)
     of_blocks, of_x = pull_back(gradient)
-    # Nor can the kernels' gradients wait, and hold on to what they read.
-    return of_blocks, stored((of_x, [block.kernel[...] for block in of_blocks]))[0]
+    # Left to itself, XLA computes the kernels' gradients last, and keeps all that they read until then.
+    of_x, _ = stored((of_x, [block.kernel[...] for block in of_blocks]))
+    return of_blocks, of_x
 
 
 _train.defvjp(_forward, _backward)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
-# XLA hands a sum of 4,096 values to a library, which the engine's kernel cannot call.
+# Well below the 4,096 values from which XLA hands a sum to a library that the engine's kernel cannot call.
 _LONGEST_SUM = 2048
 
 

@@ -44,6 +44,7 @@ def jit_with_wide_vectors(function: Callable[..., Result], **settings: Any) -> C
     def call(*args: Any, **keywords: Any) -> Result:
         return (whole if find_top_trace(()) is _EAGER and targets_cpu() else inner)(*args, **keywords)
 
+    vars(call).update({name: getattr(inner, name) for name in ("lower", "trace", "eval_shape")})
     return call
 
 

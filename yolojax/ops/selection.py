@@ -42,11 +42,12 @@ def select(
     groups = spec.classes if spec.nms == "per_class" else 1
     slots = spec.post_nms_topn
 
-    def compare() -> list[Bool[Array, "_n _cells"]]:
-        return [head.passes(spec.obj_threshold) for head in heads]
+    def passes() -> list[Bool[Array, "_n _cells"]]:
+        return ready or [head.passes(spec.obj_threshold) for head in heads]
 
-    # The schedule says when to compare, unless that takes a softmax, which its kernel cannot hold.
-    early = compare() if spec.mode is Mode.JOINT_SOFTMAX else None
+    ready: list = []
+    if spec.mode is Mode.JOINT_SOFTMAX:
+        ready = passes()  # a schedule may call it inside its kernel, which cannot sum over a whole head
 
     def one_image(image: Array, masks: list, scratch: Candidates) -> tuple[Any, ...]:
         rules, info = take((spec, img_info), image)
@@ -68,9 +69,7 @@ def select(
     scratch = Candidates(floats(capacity, 4), floats(capacity, groups), integers(capacity))
     results = floats(slots, 4), floats(slots), integers(slots), integers(slots)
     if len(img_info):
-        (*found, sources), count, overflow = schedule.images(
-            one_image, lambda: early or compare(), scratch, results
-        )
+        (*found, sources), count, overflow = schedule.images(one_image, passes, scratch, results)
     else:
         *found, sources = (jnp.zeros((0, *like.shape), like.dtype) for like in results)
         count, overflow = jnp.zeros(0, jnp.int32), jnp.zeros(0, bool)
