@@ -101,7 +101,9 @@ def _yolo(batch: int, side: int, order: str, dtype: type) -> Row:
         np.reciprocal(np.add(np.exp(np.negative(x, out=out), out=out), 1, out=out), out=out)
 
     others = {"NumPy": lambda: split(x, functools.partial(np.empty, dtype=dtype), in_place_sigmoid)}
-    others |= with_torch.peers(lambda x: split(x, x.new_empty, with_torch.torch.sigmoid), x)
+    others |= with_torch.peers(
+        lambda x: split(x, lambda shape: x.new_empty(shape), with_torch.torch.sigmoid), x
+    )
 
     def check(ours: Any, theirs: Any) -> None:
         for pair in zip(ours, theirs, strict=True):

@@ -56,10 +56,10 @@ def _pytorch(features: jax.Array, is_mixed: bool) -> dict[str, Callable[[], floa
 
     from experiments.benchmark.torch_network import Darknet
 
-    x = with_torch.tensor(features).permute(0, 3, 1, 2)
+    x, device = with_torch.tensor(features).permute(0, 3, 1, 2), with_torch.device()
 
     def loss_of(model: Darknet) -> torch.Tensor:
-        with torch.autocast(with_torch.device(), torch.bfloat16, enabled=is_mixed):
+        with torch.autocast(device, torch.bfloat16, enabled=is_mixed):
             return sum(head.float().square().mean() for head in model(x))
 
     def step(loss_of: Callable, model: Darknet, optimiser: torch.optim.Optimizer) -> float:
@@ -71,7 +71,7 @@ def _pytorch(features: jax.Array, is_mixed: bool) -> dict[str, Callable[[], floa
 
     steps = {}
     for name, form in with_torch.forms(loss_of).items():
-        model = Darknet().to(with_torch.device())
+        model = Darknet().to(device)
         steps[name] = functools.partial(
             step, form, model, torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
         )

@@ -86,7 +86,7 @@ def test_a_block_trains_and_infers_as_flaxs_layers_do():
 
 def bottleneck():
     block = functools.partial(yj.ConvBlock, rngs=nnx.Rngs(0))
-    return nnx.List([block(4, 24, 1), block(24, 24, 3, 2, groups=24), block(24, 8, 1, activation="mish")])
+    return nnx.List([block(4, 24, 1), block(24, 24, 3, 2, groups=24), block(24, 8, activation="mish")])
 
 
 @pytest.mark.parametrize("height", [8, 13])
@@ -102,7 +102,7 @@ def test_a_series_trains_as_the_textbook_forms_do(height):
     assert_close(step(bottleneck()), expected, atol=1e-5)
 
 
-def test_a_series_keeps_one_wide_map_for_each_bottleneck():
+def test_a_series_keeps_no_wide_map_of_a_bottleneck():
     x = np.zeros((8, 32, 32, 8), np.float32)
     block = functools.partial(yj.ConvBlock, rngs=nnx.Rngs(0))
     blocks = [block(8, 96, 1), block(96, 96, groups=96), block(96, 8, 1)]
@@ -116,7 +116,7 @@ def test_a_series_keeps_one_wide_map_for_each_bottleneck():
         return jax.jit(jax.grad(loss)).lower(blocks, x).compile().memory_analysis().temp_size_in_bytes
 
     wide_map = x.nbytes * 12
-    assert scratch(6) - scratch(2) < 4 * 1.5 * wide_map
+    assert scratch(6) - scratch(2) < 4 * wide_map / 2
 
 
 def test_the_textbook_forms_have_a_forward_mode_in_training():

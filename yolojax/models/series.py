@@ -5,6 +5,7 @@ fills it, and `jax.checkpoint` does not help: that back end merges the second co
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from yolojax.models.normalisation import Moments, moments
 from yolojax.ops.platforms import stored, targets_cpu
 from yolojax.ops.rounding import with_gradient_of
 
-# A 1×1 layer that widens its map is computed again if each value takes no more products than this.
+# A convolution is computed again if each of its values takes no more products than this.
 _CHEAP_PRODUCTS = 64
 
 
@@ -54,8 +55,7 @@ def _run(blocks: list[ConvBlock], x: Maps, known: Sequence[Kept]) -> tuple[Maps,
     for block, mine in zip(blocks, known, strict=True):
         y = unless_known(mine.convolved, block.convolve(x, block.kernel[...]))
         batch = unless_known(mine.moments, moments(y))
-        size, _, products, outputs = block.kernel.shape
-        is_cheap = size == 1 and products < outputs and products <= _CHEAP_PRODUCTS
+        is_cheap = math.prod(block.kernel.shape[:3]) <= _CHEAP_PRODUCTS
         kept.append(Kept(None if is_cheap else y, batch))
         x = block.activate(block.normalise(y, batch))
     return x, kept
