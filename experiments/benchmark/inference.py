@@ -1,6 +1,7 @@
 """The rows that run Yolo-Fastest on photographs: the network alone, and `detect`."""
 
 import functools
+import operator
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ def detect_rows() -> Iterator[Row]:
     for batch in (8, 1):
         features = detector.features(inputs.letterboxed(batch)[0])
         blob = np.ascontiguousarray(np.asarray(features).transpose(0, 3, 1, 2))
-        others = _arrangements(detector, blob, lambda network, blob: network(np.asarray(blob)))
+        others = _arrangements(detector, blob, operator.call)
         run = jax.jit(lambda x: detector(x))
         yield Row(f"the network alone × {batch}, in `jit`", run, (features,), others, _assert_same_logits)
 
@@ -57,7 +58,7 @@ def _arrangements(detector: yj.Detector, images: Any, work: Callable) -> dict[st
         )
     networks = dict(_pytorch()) if with_torch.HAS_TORCH else {}
     networks |= {"ONNX Runtime": _onnx_runtime(detector, 8)} if len(images) == 8 else {}
-    if len(images) <= 8 or with_torch.device() == "cuda":  # on a CPU a larger batch is only slower
+    if len(images) <= 8 or with_torch.device() == "cuda":
         ways |= {name: lambda network=network: [work(network, images)] for name, network in networks.items()}
     return ways
 

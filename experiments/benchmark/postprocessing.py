@@ -48,7 +48,7 @@ def sweep_rows() -> Iterator[Row]:
 
 
 def detection_output_rows() -> Iterator[Row]:
-    """The device's two operators in turn, which have no goal: `postprocess` stands for them."""
+    """From `yolo`'s planes, while the peers start from logits. `postprocess` has the goal for both."""
     for batch in (1, 8):
         logits, img_info, spec = inputs.real(batch, 0.25)
         raw = [head.reshape(*head.shape[:3], -1).transpose(0, 3, 1, 2) for head in logits]

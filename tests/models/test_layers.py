@@ -56,6 +56,8 @@ def test_the_cpus_convolutions_are_xlas(shape, size, stride, padding, groups, ou
     for training in (True, False):
         ours = functools.partial(convolve, stride=stride, padding=padding, groups=groups, training=training)
         assert_close(value_and_gradients(ours, x, kernel), expected, atol=2e-5)
+    alone = jax.jit(convolve, static_argnums=(2, 3, 4))(x[:1], kernel, stride, padding, groups)
+    assert_close(alone, expected[0][:1])
 
 
 @pytest.mark.parametrize(("size", "stride", "padding"), [(2, 2, (0, 1)), (2, 1, (0, 1)), (5, 1, (2, 2))])

@@ -35,7 +35,7 @@ def keep_freed_memory() -> None:
     """Has glibc reuse freed memory. Call it before JAX starts its back end.
 
     XLA allocates each step's scratch space anew. A block that large goes back to the system every
-    time, and a third of a CPU's training step is then page faults.
+    time, and a fifth of a CPU's training step is then page faults.
     """
     import jax
 

@@ -59,7 +59,7 @@ def detect_images(
         return Detections(*(array[:0] for array in nothing))
 
     devices = (device,) if device else tuple(jax.local_devices()[: len(images)])
-    if takes_turns := len(devices) == 1 and devices[0].platform == "cpu":
+    if takes_turns := _is_lone_cpu(devices):
         # Whole images side by side keep a CPU's cores busier than one image's small layers can.
         slots, share = _TURNS_A_CALL, min(_TURNS_A_CALL, -(-len(images) // _THREADS))
     else:
@@ -67,7 +67,7 @@ def detect_images(
         each = min(most, 1 << (-(-len(images) // len(devices)) - 1).bit_length())
         slots = share = each * len(devices)
     arrays, structure = jax.tree.flatten((detector, spec))
-    run, place = _program(structure, pipeline, devices, takes_turns)
+    run, place = _program(structure, pipeline, devices)
     with jax.set_mesh(None):  # the caller's mesh is for its own batches
         arrays = place(arrays)
 
@@ -92,21 +92,23 @@ def detect_images(
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
+def _is_lone_cpu(devices: tuple) -> bool:
+    return len(devices) == 1 and devices[0].platform == "cpu"
+
+
 @functools.cache
 def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_THREADS)
 
 
 @functools.lru_cache(maxsize=32)
-def _program(
-    structure: Any, pipeline: Pipeline, devices: tuple, takes_turns: bool
-) -> tuple[Callable, Callable]:
+def _program(structure: Any, pipeline: Pipeline, devices: tuple) -> tuple[Callable, Callable]:
     """The compiled function, and one that puts the detector's arrays where it needs them."""
 
     def run(arrays: list, pixels: jax.Array, img_info: jax.Array) -> Detections:
         detector, spec = jax.tree.unflatten(structure, arrays)
         detector.eval()  # a copy: the caller's keeps its mode
-        if takes_turns:
+        if _is_lone_cpu(devices):
             return _in_turn(lambda pixels, info: pipeline(detector, pixels, info, spec), pixels, img_info)
         return pipeline(detector, pixels, img_info, spec)
 

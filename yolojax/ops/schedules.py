@@ -37,6 +37,14 @@ def _capacity(buffers: Any) -> int:
     return len(jax.tree.leaves(buffers)[0])
 
 
+def _put_in_row(buffers: Tree, row: Array, index: Array, item: Tree) -> Tree:
+    def one(array: Array, value: Array) -> Array:
+        start = row, index, *[jnp.int32(0)] * value.ndim
+        return lax.dynamic_update_slice(array, value[None, None], start, allow_negative_indices=False)
+
+    return jax.tree.map(one, buffers, item)
+
+
 class Serial:
     """For a CPU."""
 
@@ -63,17 +71,10 @@ class Serial:
             def step(image: Array, state: Any) -> Any:
                 filled, summary, scratch = state
                 item, count, flag, scratch = function(image, take(masks, image), scratch)
-
-                def write(slot: Array, filled: Any) -> Any:
-                    def one(array: Array, value: Array) -> Array:
-                        start = image, slot, *[jnp.int32(0)] * value.ndim
-                        return lax.dynamic_update_slice(
-                            array, value[None, None], start, allow_negative_indices=False
-                        )
-
-                    return jax.tree.map(one, filled, item(slot))
-
-                return loop(0, count, write, filled), put(summary, image, (count, flag)), scratch
+                filled = loop(
+                    0, count, lambda slot, filled: _put_in_row(filled, image, slot, item(slot)), filled
+                )
+                return filled, put(summary, image, (count, flag)), scratch
 
             summary = jnp.zeros(images, jnp.int32), jnp.zeros(images, bool)
             filled, summary, _ = loop(0, images, step, (_zeros(slots, images), summary, _zeros(scratch)))
@@ -205,7 +206,7 @@ class Parallel:
 
     @staticmethod
     def any(holds: Callable[[Array], Array], count: Count, capacity: int) -> Bool[Array, "..."]:
-        return jax.vmap(lambda i: holds(i) & (i < count))(_indices(capacity)).any(axis=0)
+        return Parallel.mark(holds, count, capacity)[1]
 
     @staticmethod
     def where(masks: Sequence[Bool[Array, " _n"]], limit: int) -> tuple[Int32[Array, " limit"], list[Count]]:
